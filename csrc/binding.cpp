@@ -1,0 +1,115 @@
+// The Python module `fused_mha._C`. It knows addresses and strides, and nothing of PyTorch.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <optional>
+
+#include "host/device.h"
+
+namespace py = pybind11;
+using namespace py::literals;
+
+namespace fused_mha {
+namespace {
+
+/// An address and `Strides`.
+using Tensor = std::pair<uintptr_t, std::array<int64_t, 5>>;
+/// An address, or 0, and whether the elements are int64.
+using LengthsTensor = std::pair<uintptr_t, bool>;
+/// The workspace's address and size, the device and the stream.
+using Context = std::tuple<uintptr_t, size_t, int, uintptr_t>;
+
+template <class ViewType>
+ViewType view(const Tensor& tensor) {
+  const auto& [address, s] = tensor;
+  return {reinterpret_cast<void*>(address), {s[0], s[1], s[2], s[3], s[4]}};
+}
+
+void check(const Status& status) {
+  if (status.code == Status::Code::kInvalidArgument) throw py::value_error(status.message);
+  if (!status.ok()) throw std::runtime_error("fused_mha: " + status.message);
+}
+
+Params make_params(const Problem& problem, const Context& context, const Tensor& q, const Tensor& k,
+                   const Tensor& v, LengthsTensor q_lengths, LengthsTensor kv_lengths,
+                   const Tensor& out, uintptr_t lse) {
+  const auto& [workspace, workspace_size, device, stream] = context;
+  Params params;
+  params.problem = problem;
+  params.q = view<Input>(q);
+  params.k = view<Input>(k);
+  params.v = view<Input>(v);
+  params.q_lengths = {reinterpret_cast<void*>(q_lengths.first), q_lengths.second};
+  params.kv_lengths = {reinterpret_cast<void*>(kv_lengths.first), kv_lengths.second};
+  params.out = view<Output>(out);
+  params.lse = reinterpret_cast<float*>(lse);
+  params.workspace = reinterpret_cast<void*>(workspace);
+  params.workspace_size = workspace_size;
+  params.device = device;
+  params.stream = reinterpret_cast<cudaStream_t>(stream);
+  return params;
+}
+
+/// Why no kernel takes the problem, or else its workspace and launches.
+py::tuple describe_plan(const Problem& problem, Direction direction, int multiprocessors) {
+  Plan plan;
+  const Status status = make_plan(problem, direction, {problem.arch, multiprocessors}, plan);
+  if (status.code == Status::Code::kUnsupported) return py::make_tuple(status.message, 0, py::list());
+  check(status);
+  py::list launches;
+  for (const auto& [kernel, partition, blocks] : plan.launches) {
+    const Tiling& tiling = kernel->tiling;
+    const bool owns_keys = tiling.owner() == Owner::kKeys;
+    launches.append(py::dict("name"_a = kernel->name,
+                             "query_tile"_a = owns_keys ? tiling.columns : tiling.rows,
+                             "key_tile"_a = owns_keys ? tiling.rows : tiling.columns,
+                             "splits"_a = partition.splits, "blocks"_a = blocks,
+                             "shared_bytes"_a = kernel->shared_bytes));
+  }
+  return py::make_tuple(py::none(), plan.workspace_bytes, launches);
+}
+
+}  // namespace
+}  // namespace fused_mha
+
+PYBIND11_MODULE(_C, module) {
+  using namespace fused_mha;
+
+  py::enum_<DType>(module, "DType")
+      .value("float16", DType::kFloat16)
+      .value("bfloat16", DType::kBFloat16)
+      .value("float32", DType::kFloat32);
+  py::enum_<Causal>(module, "Causal")
+      .value("none", Causal::kNone)
+      .value("bottom_right", Causal::kBottomRight)
+      .value("top_left", Causal::kTopLeft);
+  py::enum_<Direction>(module, "Direction")
+      .value("forward", Direction::kForward)
+      .value("backward", Direction::kBackward);
+
+  py::class_<Problem>(module, "Problem")
+      .def(py::init<DType, int, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
+                    int64_t, float, Causal, int64_t, int64_t, int64_t, int64_t, bool>(),
+           "dtype"_a, "arch"_a, "outer"_a, "batch"_a, "queries"_a, "keys"_a, "heads"_a,
+           "kv_heads"_a, "head_size"_a, "value_size"_a, "scale"_a, "causal"_a, "window_left"_a,
+           "window_right"_a, "query_position"_a, "key_position"_a, "deterministic"_a);
+
+  module.def("plan", &describe_plan);
+
+  py::class_<Params>(module, "Params")
+      .def(py::init(&make_params))
+      .def("forward", [](const Params& params) { check(forward(params)); },
+           py::call_guard<py::gil_scoped_release>())
+      .def("backward",
+           [](Params params, const Tensor& grad_out, uintptr_t grad_lse, const Tensor& grad_q,
+              const Tensor& grad_k, const Tensor& grad_v) {
+             params.grad_out = view<Input>(grad_out);
+             params.grad_lse = reinterpret_cast<float*>(grad_lse);
+             params.grad_q = view<Output>(grad_q);
+             params.grad_k = view<Output>(grad_k);
+             params.grad_v = view<Output>(grad_v);
+             check(backward(params));
+           },
+           py::call_guard<py::gil_scoped_release>());
+}

@@ -1,0 +1,53 @@
+// Where results and backward's intermediates live in global memory.
+#pragma once
+
+#include <cutlass/cutlass.h>
+
+#include "fused_mha/attention.h"
+
+namespace fused_mha {
+
+template <class Element, class Pointer>
+CUTLASS_HOST_DEVICE Element* row_address(const View<Pointer>& view, int outer, int batch, int head,
+                                         int row) {
+  const Strides& s = view.strides;
+  return static_cast<Element*>(view.data) + outer * s.outer + batch * s.batch + head * s.head +
+         row * s.row;
+}
+
+/// A 16-bit result tensor.
+struct Destination {
+  Output view;
+  int rows = 0, channels = 0;
+  bool aligned = false;  ///< Every row is a whole number of aligned 16-byte runs.
+};
+
+/// Per query, the two numbers that backward needs, as `[item * heads + head, padded_rows]`.
+/// Both are 0 for rows that see nothing, and for the padding that lets any tile be read whole.
+struct RowStatistics {
+  float* lse_log2 = nullptr;
+  float* minus_delta = nullptr;  ///< `grad_lse - grad_out . out`
+  int padded_rows = 0;
+};
+
+/// Float32 sums on their way to a 16-bit gradient, as `[split, item * heads + head, row block,
+/// channel block]`. A block is one warp's 16 x 64 accumulator in register order, four floats per
+/// lane at a time, so that it moves without bank conflicts and in whole cache lines.
+struct PartialSums {
+  static constexpr int kBlockRows = 16, kBlockChannels = 64;
+  static constexpr int kBlockFloats = kBlockRows * kBlockChannels;
+
+  float* data = nullptr;
+  int splits = 0, units = 0, row_blocks = 0, channel_blocks = 0;
+
+  CUTLASS_HOST_DEVICE int64_t floats_per_split() const {
+    return int64_t{units} * row_blocks * channel_blocks * kBlockFloats;
+  }
+
+  CUTLASS_HOST_DEVICE float* block(int split, int unit, int row, int channel_block = 0) const {
+    const int64_t row_block = (int64_t{split} * units + unit) * row_blocks + row / kBlockRows;
+    return data + (row_block * channel_blocks + channel_block) * kBlockFloats;
+  }
+};
+
+}  // namespace fused_mha

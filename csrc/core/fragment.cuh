@@ -1,0 +1,129 @@
+// A warp's 16 x N float32 accumulator, in the register layout that wgmma and mma.sync share.
+//
+// Lane `l` holds rows `l / 4` and `l / 4 + 8`, and of every 8 columns the pair at `2 * (l % 4)`.
+// The four lanes that share a row are a quad.
+#pragma once
+
+#include <cutlass/numeric_conversion.h>
+
+#include <cute/tensor.hpp>
+
+#include "core/visibility.h"
+
+namespace fused_mha {
+
+inline constexpr unsigned kWholeWarp = 0xffffffff;
+inline constexpr int kWarpRows = 16;
+inline constexpr int kLaneRows = 2;
+
+CUTLASS_DEVICE int lane_index() { return threadIdx.x % 32; }
+CUTLASS_DEVICE int quad_lane() { return threadIdx.x % 4; }
+
+/// Where this lane's row `r` is among the warp's 16.
+CUTLASS_DEVICE int lane_row(int r) { return lane_index() / 4 + 8 * r; }
+
+/// One value for each of a lane's rows.
+template <class T>
+using PerRow = cute::array<T, kLaneRows>;
+
+template <int kColumns>
+using Accumulator = decltype(cute::make_tensor<float>(
+    cute::Shape<cute::Shape<cute::_2, cute::_2, cute::Int<kColumns / 8>>, cute::_1, cute::_1>{}));
+
+/// A 16 x kDepth left operand of a product, in registers.
+template <class Element, int kDepth>
+using Operand = decltype(cute::make_tensor<Element>(
+    cute::Shape<cute::Shape<cute::_2, cute::_2, cute::_2>, cute::_1, cute::Int<kDepth / 16>>{}));
+
+template <class Fragment>
+inline constexpr int kColumnsOf = 2 * decltype(cute::size(std::declval<Fragment>()))::value;
+
+/// An accumulator indexed by (this lane's row, this lane's column).
+template <class Fragment>
+CUTLASS_DEVICE auto by_row(Fragment& fragment) {
+  using namespace cute;
+  using Columns = Shape<_2, Int<kColumnsOf<Fragment> / 8>>;
+  return make_tensor(fragment.data(), Layout<Shape<_2, Columns>, Stride<_2, Stride<_1, _4>>>{});
+}
+
+template <class Op>
+CUTLASS_DEVICE float quad_reduce(float value, Op op) {
+  value = op(value, __shfl_xor_sync(kWholeWarp, value, 1));
+  return op(value, __shfl_xor_sync(kWholeWarp, value, 2));
+}
+
+/// Reduces this lane's share of row `r`, in two chains so that each hides the other's latency.
+template <class Fragment, class Op>
+CUTLASS_DEVICE float lane_reduce(Fragment& fragment, int r, Op op) {
+  auto values = by_row(fragment);
+  float even = values(r, 0), odd = values(r, 1);
+  CUTLASS_PRAGMA_UNROLL
+  for (int c = 2; c < cute::size<1>(values); c += 2) {
+    even = op(even, values(r, c));
+    odd = op(odd, values(r, c + 1));
+  }
+  return op(even, odd);
+}
+
+/// Replaces each `value` by `op(value, r, c)`, with indices as in `by_row`.
+template <class Fragment, class Op>
+CUTLASS_DEVICE void map_elements(Fragment& fragment, Op op) {
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < cute::size(fragment); ++i) {
+    fragment(i) = op(fragment(i), i / 2 % 2, i / 4 * 2 + i % 2);
+  }
+}
+
+/// From one float per column, the one of this lane's column `c`.
+CUTLASS_DEVICE float column_value(const float* values, int c) {
+  const float2 pair = reinterpret_cast<const float2*>(values)[c / 2 * 4 + quad_lane()];
+  return c % 2 ? pair.y : pair.x;
+}
+
+template <class Element>
+CUTLASS_DEVICE uint32_t pack(float low, float high) {
+  const auto pair = cutlass::NumericArrayConverter<Element, float, 2>{}({low, high});
+  return reinterpret_cast<const uint32_t&>(pair);
+}
+
+/// Rounds an accumulator into the left operand of the next product; no value changes lanes.
+template <class Fragment, class Rounded>
+CUTLASS_DEVICE void to_operand(const Fragment& fragment, Rounded& operand) {
+  auto words = cute::recast<uint32_t>(operand);
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < cute::size(words); ++i) {
+    words(i) = pack<typename Rounded::value_type>(fragment(2 * i), fragment(2 * i + 1));
+  }
+}
+
+/// Sets what is not visible to `hidden`. The fragment starts at `(first_row, first_column)`.
+template <class Fragment>
+CUTLASS_DEVICE void hide(Fragment& fragment, const Visibility& visibility, int first_row,
+                         int first_column, float hidden) {
+  constexpr int kWords = cute::ceil_div(kColumnsOf<Fragment> / 4, 32);
+  // Bit c of the result: this lane's column `32 * word + c` lies before `column`.
+  const auto bits_before = [&](int column, int word) {
+    const int offset = max(column - first_column - 2 * quad_lane() - 128 * word, 0);
+    return __funnelshift_lc(~0u, 0u, offset / 8 * 2 + min(offset % 8, 2));
+  };
+  // As bits, so that one instruction sets several predicates and an element costs one select.
+  uint32_t visible[kLaneRows][kWords];
+  CUTLASS_PRAGMA_UNROLL
+  for (int r = 0; r < kLaneRows; ++r) {
+    const Span seen = visibility.seen_by_any(first_row + lane_row(r));
+    CUTLASS_PRAGMA_UNROLL
+    for (int word = 0; word < kWords; ++word) {
+      visible[r][word] = bits_before(seen.end, word) & ~bits_before(seen.begin, word);
+    }
+  }
+  auto values = by_row(fragment);
+  CUTLASS_PRAGMA_UNROLL
+  for (int r = 0; r < kLaneRows; ++r) {
+    CUTLASS_PRAGMA_UNROLL
+    for (int c = 0; c < cute::size<1>(values); ++c) {
+      if (!(visible[r][c / 32] & (1u << c % 32))) values(r, c) = hidden;
+    }
+  }
+}
+
+}  // namespace fused_mha

@@ -1,0 +1,107 @@
+// Writes a warp's accumulator to memory, straight from registers.
+#pragma once
+
+#include <cutlass/arch/memory.h>
+
+#include "core/buffers.h"
+#include "core/fragment.cuh"
+
+namespace fused_mha {
+
+/// Lane `t` of a quad ends with word `t` of each of the quad's lanes.
+CUTLASS_DEVICE void quad_transpose(uint32_t (&words)[4]) {
+  CUTLASS_PRAGMA_UNROLL
+  for (int distance = 1; distance <= 2; distance *= 2) {
+    const bool upper = quad_lane() & distance;
+    CUTLASS_PRAGMA_UNROLL
+    for (int low = 0; low < 4; ++low) {
+      if (low & distance) continue;
+      const int high = low + distance;
+      const uint32_t got = __shfl_xor_sync(kWholeWarp, upper ? words[low] : words[high], distance);
+      words[low] = upper ? got : words[low];
+      words[high] = upper ? words[high] : got;
+    }
+  }
+}
+
+/// The first element of a warp's accumulator within a `Destination`.
+struct Corner {
+  int outer, batch, head, row, channel;
+};
+
+/// Stores `factor * fragment`, rounded.
+template <class Element, class Fragment>
+CUTLASS_DEVICE void store_rows(Fragment& fragment, PerRow<float> factor, const Destination& to,
+                               Corner corner) {
+  // After the transposition a lane holds a run of 8 adjacent channels out of every 32.
+  constexpr int kRuns = kColumnsOf<Fragment> / 32;
+  auto values = by_row(fragment);
+  const int first_channel = corner.channel + 8 * quad_lane();
+  const int64_t step = to.view.strides.channel;
+  CUTLASS_PRAGMA_UNROLL
+  for (int r = 0; r < kLaneRows; ++r) {
+    uint4 runs[kRuns];
+    CUTLASS_PRAGMA_UNROLL
+    for (int run = 0; run < kRuns; ++run) {
+      uint32_t words[4];
+      CUTLASS_PRAGMA_UNROLL
+      for (int i = 0; i < 4; ++i) {
+        const int c = 8 * run + 2 * i;
+        words[i] = pack<Element>(values(r, c) * factor[r], values(r, c + 1) * factor[r]);
+      }
+      quad_transpose(words);
+      runs[run] = {words[0], words[1], words[2], words[3]};
+    }
+
+    const int row = corner.row + lane_row(r);
+    const int channels = row < to.rows ? to.channels - first_channel : 0;
+    Element* const start = row_address<Element>(to.view, corner.outer, corner.batch, corner.head, row);
+    if (to.aligned) {
+      CUTLASS_PRAGMA_UNROLL
+      for (int run = 0; run < kRuns; ++run) {
+        cutlass::arch::global_store<uint4, sizeof(uint4)>(
+            runs[run], start + first_channel + 32 * run, 32 * run < channels);
+      }
+    } else {
+      // Kept rolled: this path is rare, and would crowd the instruction cache.
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int i = 0; i < 8; ++i) {
+        CUTLASS_PRAGMA_UNROLL
+        for (int run = 0; run < kRuns; ++run) {
+          const uint4 four = runs[run];
+          const uint32_t word = i < 4 ? (i < 2 ? four.x : four.y) : (i < 6 ? four.z : four.w);
+          cutlass::arch::global_store<uint16_t, sizeof(uint16_t)>(
+              word >> i % 2 * 16, start + (first_channel + 32 * run + i) * step,
+              32 * run + i < channels);
+        }
+      }
+    }
+  }
+  // Otherwise ptxas takes the caller's loop for divergent, and keeps its state out of uniform registers.
+  __syncwarp();
+}
+
+/// Stores an accumulator as consecutive blocks of `PartialSums`.
+template <class Fragment>
+CUTLASS_DEVICE void store_blocks(const Fragment& fragment, float* blocks) {
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < cute::size(fragment); i += 4) {
+    reinterpret_cast<float4*>(blocks)[8 * i + lane_index()] = {fragment(i), fragment(i + 1),
+                                                               fragment(i + 2), fragment(i + 3)};
+  }
+}
+
+/// Adds what `store_blocks` stored.
+template <class Fragment>
+CUTLASS_DEVICE void add_blocks(Fragment& fragment, const float* blocks) {
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < cute::size(fragment); i += 4) {
+    const float4 four = __ldcs(reinterpret_cast<const float4*>(blocks) + 8 * i + lane_index());
+    fragment(i) += four.x;
+    fragment(i + 1) += four.y;
+    fragment(i + 2) += four.z;
+    fragment(i + 3) += four.w;
+  }
+}
+
+}  // namespace fused_mha

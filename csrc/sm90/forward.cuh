@@ -1,0 +1,205 @@
+// Attention forward on Hopper.
+//
+// The producer claims work items and loads Q, K and V by TMA, each through its own ring of
+// full/empty barriers. Each consumer warpgroup owns 64 queries. In one step it starts the scores
+// of a key tile and the value product of the tile before, then does the softmax while that product
+// and the other warpgroups' run. The steps run on across work items: an item's first scores share
+// a step with the last value product of the item before.
+#pragma once
+
+#include "core/softmax.cuh"
+#include "core/store.cuh"
+#include "host/kernel.h"
+#include "sm90/pipeline.cuh"
+
+namespace fused_mha::sm90 {
+
+template <class Element, const Tiling& kTiling>
+struct Forward {
+  using Arguments = ForwardArguments;
+
+  static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns;
+  static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
+  static constexpr int kGroups = kRows / kGroupRows;
+#ifdef Q_REGS
+  static constexpr bool kQueriesInRegisters = true;
+#else
+  static constexpr bool kQueriesInRegisters = false;
+#endif
+  static_assert(kTiling.owned_stages <= WorkQueue::kMaxStages);
+
+  struct Shared {
+    Tile<Element, kRows, kHeadSize> q[kTiling.owned_stages];
+    Tile<Element, kColumns, kHeadSize> k[kTiling.streamed_stages];
+    Tile<Element, kColumns, kValueSize> v[kTiling.streamed_value_stages];
+    StageBarriers<kTiling.owned_stages> q_barriers;
+    StageBarriers<kTiling.streamed_stages> k_barriers;
+    StageBarriers<kTiling.streamed_value_stages> v_barriers;
+    WorkQueue queue;
+
+    CUTLASS_DEVICE void init_barriers() {
+      q_barriers.init(kGroups * kGroupWarps);
+      k_barriers.init(kGroups * kGroupWarps);
+      v_barriers.init(kGroups * kGroupWarps);
+    }
+  };
+
+  CUTLASS_DEVICE static void produce(const Arguments& arguments, Shared& shared) {
+    Loader q(shared.q, shared.q_barriers, arguments.q);
+    Loader k(shared.k, shared.k_barriers, arguments.k);
+    Loader v(shared.v, shared.v_barriers, arguments.v);
+
+    int index = blockIdx.x;
+    for (unsigned count = 0;; ++count) {
+      Work work = arguments.scheduler.work<Owner::kQueries, kRows, kColumns>(index);
+      // Rows that see nothing take one wholly hidden step, and so need no path of their own.
+      if (work.walk.done()) work.walk.remaining = 1;
+      const auto publish = [&](auto...) {
+        shared.queue[count] = work;
+        return 0;
+      };
+      if (!work.exists()) return q.close(publish);
+
+      q.load(owned_rows(work), publish);
+      TileWalk walk = work.walk;
+      k.load(streamed_rows(work, walk));
+      while (!walk.last()) {
+        const RowSource values = streamed_rows(work, walk);
+        walk.advance(kColumns);
+        k.load(streamed_rows(work, walk));
+        v.load(values);
+      }
+      index = arguments.scheduler.claim_after(index);
+      v.load(streamed_rows(work, walk));
+    }
+  }
+
+  CUTLASS_DEVICE static void consume(const Arguments& arguments, Shared& shared, int warp) {
+    const int group = warp / kGroupWarps;
+    const Scale& scale = arguments.scale;
+    Reader q(shared.q, shared.q_barriers);
+    Reader k(shared.k, shared.k_barriers);
+    Reader v(shared.v, shared.v_barriers);
+    const Turns<kGroups> turns(group);
+
+    Operand<Element, kHeadSize> queries;
+    Operand<Element, kColumns> weights;
+    Accumulator<kValueSize> output;
+    OnlineSoftmax softmax;
+    unsigned count = 0;
+    TileWalk walk;
+    Span full;
+
+    const auto open_work = [&] {
+      q.wait();
+      const Work& work = shared.queue[count];
+      if (!work.exists()) return false;
+      walk = work.walk;
+      full = work.visibility.seen_by_all(work.first_row + group * kGroupRows, kGroupRows);
+      if (scale.sign != 1) full.end = 0;  // The sign is applied with the mask.
+      if constexpr (kQueriesInRegisters) load_operand(q.tile(), warp, queries);
+      return true;
+    };
+    const auto start_scores = [&](auto& scores) {
+      k.wait();
+      turns.wait();
+      if constexpr (kQueriesInRegisters) {
+        start_product<Start::kFromZero>(queries, k.tile().view(), scores);
+      } else {
+        start_product<Start::kFromZero>(q.tile().rows_of(group), k.tile().view(), scores);
+      }
+    };
+    const auto start_values = [&] {
+      v.wait();
+      start_product<Start::kFromAccumulator>(weights, v.tile().transposed(), output);
+    };
+    const auto take_scores = [&](auto& scores, bool is_first) {
+      k.release();
+      if (kQueriesInRegisters ? is_first : walk.last()) q.release();
+      if (is_partial(walk, kColumns, full)) {
+        if (scale.sign != 1) {
+          map_elements(scores, [&](float score, int, int) { return score * scale.sign; });
+        }
+        const Work& work = shared.queue[count];
+        hide(scores, work.visibility, work.first_row + warp * kWarpRows, walk.column, -INFINITY);
+      }
+      walk.advance(kColumns);
+    };
+    const auto finish_values = [&] {
+#ifdef LATE_WAIT
+      v.wait();
+#endif
+      finish_products<0>(output);
+      v.release();
+    };
+
+    open_work();  // The grid has no more blocks than work items.
+    {
+      Accumulator<kColumns> scores;
+      start_scores(scores);
+      turns.pass();
+      finish_products<0>(scores);
+      take_scores(scores, true);
+      softmax.begin(scores, scale);
+      to_operand(scores, weights);
+    }
+    while (true) {
+      cute::clear(output);
+      while (!walk.done()) {
+        Accumulator<kColumns> scores;
+        start_scores(scores);
+        start_values();
+        turns.pass();
+        finish_products<1>(scores);
+        take_scores(scores, false);
+        softmax.extend(scores, scale);
+        finish_values();
+        softmax.rescale(output);
+        to_operand(scores, weights);
+      }
+
+      ++count;
+      if (!open_work()) break;
+      Accumulator<kColumns> scores;
+      start_scores(scores);
+      start_values();
+      turns.pass();
+      const RowTotals totals = softmax.totals(scale);
+      finish_products<1>(scores);
+      take_scores(scores, true);
+      softmax.begin(scores, scale);
+      finish_values();
+      to_operand(scores, weights);
+      store(arguments, shared.queue[count - 1], warp, output, totals);
+    }
+    start_values();
+    const RowTotals totals = softmax.totals(scale);
+    finish_values();
+    store(arguments, shared.queue[count - 1], warp, output, totals);
+  }
+
+  CUTLASS_DEVICE static void store(const Arguments& arguments, const Work& work, int warp,
+                                   Accumulator<kValueSize>& output, RowTotals totals) {
+    const int first_row = work.first_row + warp * kWarpRows;
+    const int queries = arguments.out.rows;
+    float* const lse =
+        arguments.lse + int64_t{work.item * arguments.scheduler.heads() + work.head} * queries;
+    CUTLASS_PRAGMA_UNROLL
+    for (int r = 0; r < kLaneRows; ++r) {
+      const int row = first_row + lane_row(r);
+      const bool is_padding = row >= work.visibility.rows;
+      if (is_padding) totals.inverse_sum[r] = 0;
+      cutlass::arch::global_store<float, sizeof(float)>(is_padding ? -INFINITY : totals.lse[r],
+                                                        lse + row, quad_lane() == 0 && row < queries);
+    }
+    // Rows that see nothing are zero even if a hidden value was not finite.
+    if (__any_sync(kWholeWarp, totals.inverse_sum[0] == 0 || totals.inverse_sum[1] == 0)) {
+      map_elements(output,
+                   [&](float value, int r, int) { return totals.inverse_sum[r] == 0 ? 0 : value; });
+    }
+    store_rows<Element>(output, totals.inverse_sum, arguments.out,
+                        {work.outer, work.batch, work.head, first_row, 0});
+  }
+};
+
+}  // namespace fused_mha::sm90

@@ -1,0 +1,193 @@
+// How the warps of an sm90 block divide their roles and hand tiles to each other.
+#pragma once
+
+#include <cutlass/arch/barrier.h>
+#include <cutlass/arch/reg_reconfig.h>
+
+#include <cute/arch/copy_sm90_tma.hpp>
+#include <cutlass/pipeline/sm90_pipeline.hpp>
+
+#include "sm90/wgmma.cuh"
+
+namespace fused_mha::sm90 {
+
+/// Rows of one head of one item, from `row` on. The item has `length` of them.
+struct RowSource {
+  int outer, batch, head, row, length;
+};
+
+CUTLASS_DEVICE RowSource owned_rows(const Work& work) {
+  return {work.outer, work.batch, work.head, work.first_row, work.visibility.rows};
+}
+
+CUTLASS_DEVICE RowSource streamed_rows(const Work& work, const TileWalk& walk) {
+  return {work.outer, work.batch, work.column_head + walk.repeat, walk.column,
+          work.visibility.columns};
+}
+
+/// Per stage, `full` completes when its loads have landed, and `empty` when every consumer warp
+/// has released it.
+template <int kStages>
+struct StageBarriers {
+  cutlass::arch::ClusterTransactionBarrier full[kStages];
+  cutlass::arch::ClusterBarrier empty[kStages];
+
+  CUTLASS_DEVICE void init(int consumer_warps) {
+    for (int stage = 0; stage < kStages; ++stage) {
+      full[stage].init(1);
+      empty[stage].init(consumer_warps);
+    }
+  }
+};
+
+/// The producer's end of a ring of tiles. One thread uses it.
+template <class SharedTile, int kStages>
+class Loader {
+ public:
+  CUTLASS_DEVICE Loader(SharedTile (&tiles)[kStages], StageBarriers<kStages>& barriers,
+                        const TensorMap& map)
+      : tiles_(tiles), barriers_(barriers), map_(map) {
+    cute::prefetch_tma_descriptor(&map.descriptor);
+  }
+
+  /// Loads the next stage once it is free. Before that, `attach(stage, barrier)` may write or
+  /// load more for the consumers, and returns the bytes that it loads.
+  template <class Attach>
+  CUTLASS_DEVICE void load(RowSource from, Attach attach) {
+    const int row = from.row + map_.rows - from.length;
+    const int last = map_.has_lengths ? from.length : from.outer;
+    if constexpr (kStages == 1) {
+      // With no spare stage, the consumers will wait for this load: fetch it as far as L2 now.
+      CUTLASS_PRAGMA_UNROLL
+      for (int panel = 0; panel < SharedTile::kPanels; ++panel) {
+        cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_.descriptor, panel * kPanelChannels, row,
+                                               from.head, from.batch, last);
+      }
+    }
+    auto& full = acquire();
+    auto* const barrier = reinterpret_cast<uint64_t*>(&full);
+    full.arrive_and_expect_tx(sizeof(SharedTile) + attach(state_.index(), barrier));
+    CUTLASS_PRAGMA_UNROLL
+    for (int panel = 0; panel < SharedTile::kPanels; ++panel) {
+      cute::SM90_TMA_LOAD_5D::copy(&map_.descriptor, barrier,
+                                   static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                   tiles_[state_.index()].panels[panel], panel * kPanelChannels,
+                                   row, from.head, from.batch, last);
+    }
+    ++state_;
+  }
+
+  CUTLASS_DEVICE void load(RowSource from) {
+    load(from, [](int, uint64_t*) { return 0; });
+  }
+
+  /// Wakes the consumers with no tile, after `attach()`.
+  template <class Attach>
+  CUTLASS_DEVICE void close(Attach attach) {
+    auto& full = acquire();
+    attach();
+    full.arrive();
+  }
+
+ private:
+  CUTLASS_DEVICE auto& acquire() {
+    barriers_.empty[state_.index()].wait(state_.phase() ^ 1);
+    return barriers_.full[state_.index()];
+  }
+
+  SharedTile* tiles_;
+  StageBarriers<kStages>& barriers_;
+  const TensorMap& map_;
+  cutlass::PipelineState<kStages> state_;
+};
+
+/// A consumer's end of a ring of tiles.
+template <class SharedTile, int kStages>
+class Reader {
+ public:
+  CUTLASS_DEVICE Reader(SharedTile (&tiles)[kStages], StageBarriers<kStages>& barriers)
+      : tiles_(tiles), barriers_(barriers) {}
+
+  CUTLASS_DEVICE int stage() const { return state_.index(); }
+  CUTLASS_DEVICE SharedTile& tile() const { return tiles_[stage()]; }
+  CUTLASS_DEVICE void wait() const { barriers_.full[stage()].wait(state_.phase()); }
+
+  /// Gives the stage back and moves on. The whole warp must be done with it.
+  CUTLASS_DEVICE void release() {
+    if (cute::elect_one_sync()) barriers_.empty[stage()].arrive();
+    ++state_;
+  }
+
+ private:
+  SharedTile* tiles_;
+  StageBarriers<kStages>& barriers_;
+  cutlass::PipelineState<kStages> state_;
+};
+
+/// Work items travel with the owned tile, under its barriers. Consumers still read an item after
+/// releasing that tile, up to the end of the next item, so the queue is two longer than the ring.
+struct WorkQueue {
+  static constexpr unsigned kMaxStages = 2;
+
+  Work slots[kMaxStages + 2];
+
+  CUTLASS_DEVICE Work& operator[](unsigned count) { return slots[count % (kMaxStages + 2)]; }
+};
+
+/// Lets warpgroups start their products in a fixed rotation, so that the tensor cores work for
+/// one while the others do their element-wise part.
+template <int kGroups>
+class Turns {
+ public:
+  CUTLASS_DEVICE explicit Turns(int group) : group_(group) {
+    if (group == kGroups - 1) pass();
+  }
+
+#ifndef NO_TURNS
+  CUTLASS_DEVICE void wait() const { cutlass::arch::NamedBarrier::sync(2 * kGroupThreads, group_); }
+
+  CUTLASS_DEVICE void pass() const {
+    cutlass::arch::NamedBarrier::arrive(2 * kGroupThreads, group_ == kGroups - 1 ? 0 : group_ + 1);
+  }
+#else
+  CUTLASS_DEVICE void wait() const {}
+  CUTLASS_DEVICE void pass() const {}
+#endif
+
+ private:
+  uint32_t group_;
+};
+
+inline constexpr int kMaxSharedBytes = 227 * 1024;
+
+template <class Block>
+inline constexpr int kBlockThreads = (Block::kGroups + 1) * kGroupThreads;
+
+/// A block is one producer warpgroup, of which one thread works, and a consumer warpgroup per 64
+/// rows. `Block` has `Shared`, `Arguments`, `kGroups`, `produce` and `consume`.
+template <class Block>
+__global__ void __launch_bounds__(kBlockThreads<Block>, 1)
+    specialised_kernel(const __grid_constant__ typename Block::Arguments arguments) {
+  // The producer hands its registers to the consumers; a block has 512 per thread of a warpgroup.
+  constexpr int kConsumerRegisters = Block::kGroups == 2 ? 240 : 160;
+  constexpr int kProducerRegisters = Block::kGroups == 2 ? 24 : 32;
+
+  extern __shared__ __align__(1024) char shared_bytes[];
+  auto& shared = *reinterpret_cast<typename Block::Shared*>(shared_bytes);
+  if (threadIdx.x == 0) {
+    shared.init_barriers();
+    cutlass::arch::fence_view_async_shared();
+  }
+  __syncthreads();
+
+  const int warp = cutlass::canonical_warp_idx_sync();
+  if (warp < kGroupWarps) {
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if (warp == 0 && cute::elect_one_sync()) Block::produce(arguments, shared);
+  } else {
+    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    Block::consume(arguments, shared, warp - kGroupWarps);
+  }
+}
+
+}  // namespace fused_mha::sm90

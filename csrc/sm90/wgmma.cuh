@@ -1,0 +1,120 @@
+// Swizzled shared-memory tiles, and one warpgroup's asynchronous products over them.
+#pragma once
+
+#include <cute/tensor.hpp>
+
+#include "core/fragment.cuh"
+#include "sm90/arguments.h"
+
+namespace fused_mha::sm90 {
+
+inline constexpr int kGroupThreads = 128;
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupRows = 64;
+
+/// `kRows x kChannels`, stored as panels of 64 channels, as TMA writes and wgmma reads them.
+template <class Element, int kRows, int kChannels>
+struct alignas(1024) Tile {
+  static constexpr int kPanels = kChannels / kPanelChannels;
+
+  Element panels[kPanels][kRows * kPanelChannels];
+
+  /// As (row, channel), for products that sum over channels.
+  CUTLASS_DEVICE auto view() {
+    using namespace cute;
+    return make_tensor(make_smem_ptr(panels[0]), tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{},
+                                                               Shape<Int<kRows>, Int<kChannels>>{}));
+  }
+
+  /// The 64 rows of warpgroup `group`.
+  CUTLASS_DEVICE auto rows_of(int group) {
+    using namespace cute;
+    return local_tile(view(), Shape<Int<kGroupRows>, Int<kChannels>>{}, make_coord(group, _0{}));
+  }
+
+  /// `kCount` channels from panel `first` on as (channel, row), for products that sum over rows.
+  template <int kCount = kChannels>
+  CUTLASS_DEVICE auto transposed(int first = 0) {
+    using namespace cute;
+    return make_tensor(make_smem_ptr(panels[first]),
+                       tile_to_shape(GMMA::Layout_MN_SW128_Atom<Element>{},
+                                     Shape<Int<kCount>, Int<kRows>>{}, Step<_2, _1>{}));
+  }
+};
+
+enum class Start { kFromZero, kFromAccumulator };
+
+/// Starts `accumulator (+)= a . b^T`, both given as (row, depth). `a` may be an `Operand`.
+template <Start kStart, class A, class B, class Fragment>
+CUTLASS_DEVICE void start_product(A&& a, B&& b, Fragment& accumulator) {
+  using namespace cute;
+  using Element = typename remove_cvref_t<B>::value_type;
+  using Atom = Shape<Int<kGroupRows>, Int<kColumnsOf<Fragment>>, _16>;
+  constexpr auto major = [](auto layout) {
+    return layout(_0{}, _1{}) == 1 ? GMMA::Major::K : GMMA::Major::MN;
+  };
+  constexpr GMMA::Major kMajorB = major(decltype(b.layout()){});
+
+  const auto issue = [&](auto mma, auto&& fragment_a) {
+    auto fragment_b = mma.get_slice(_0{}).partition_fragment_B(b);
+    warpgroup_fence_operand(accumulator);
+    warpgroup_arrive();
+    mma.accumulate_ = kStart == Start::kFromZero ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
+    CUTLASS_PRAGMA_UNROLL
+    for (int k = 0; k < size<2>(fragment_b); ++k) {
+      gemm(mma, fragment_a(_, _, k), fragment_b(_, _, k), accumulator);
+      mma.accumulate_ = GMMA::ScaleOut::One;
+    }
+    warpgroup_commit_batch();
+  };
+
+  if constexpr (is_rmem<remove_cvref_t<A>>::value) {
+    auto words = recast<uint32_t>(a);
+    warpgroup_fence_operand(words);
+    issue(make_tiled_mma(
+              GMMA::rs_op_selector<Element, Element, float, Atom, GMMA::Major::K, kMajorB>()),
+          a);
+  } else {
+    constexpr GMMA::Major kMajorA = major(decltype(a.layout()){});
+    auto mma =
+        make_tiled_mma(GMMA::ss_op_selector<Element, Element, float, Atom, kMajorA, kMajorB>());
+    issue(mma, mma.get_slice(_0{}).partition_fragment_A(a));
+  }
+}
+
+/// Waits until only the latest `kRunning` products run. `results` are those of the others.
+template <int kRunning, class... Fragments>
+CUTLASS_DEVICE void finish_products(Fragments&... results) {
+  cute::warpgroup_wait<kRunning>();
+  (cute::warpgroup_fence_operand(results), ...);
+}
+
+/// Where this lane points `ldmatrix` or `stmatrix` for 16 x 16 block `k` of its warp's rows.
+template <class SharedTile>
+CUTLASS_DEVICE cute::uint128_t& matrix_row(SharedTile& tile, int warp, int k) {
+  auto elements = cute::as_position_independent_swizzle_tensor(tile.view());
+  return reinterpret_cast<cute::uint128_t&>(
+      elements(kWarpRows * warp + lane_index() % 16, 16 * k + lane_index() / 16 * 8));
+}
+
+template <class SharedTile, class Registers>
+CUTLASS_DEVICE void load_operand(SharedTile& tile, int warp, Registers& operand) {
+  auto words = cute::recast<uint32_t>(operand);
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < cute::size(words); i += 4) {
+    cute::SM75_U32x4_LDSM_N::copy(matrix_row(tile, warp, i / 4), words(i), words(i + 1),
+                                  words(i + 2), words(i + 3));
+  }
+}
+
+template <class Registers, class SharedTile>
+CUTLASS_DEVICE void store_operand(Registers& operand, SharedTile& tile, int warp) {
+  auto words = cute::recast<uint32_t>(operand);
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < cute::size(words); i += 4) {
+    cute::SM90_U32x4_STSM_N::copy(words(i), words(i + 1), words(i + 2), words(i + 3),
+                                  matrix_row(tile, warp, i / 4));
+  }
+}
+
+}  // namespace fused_mha::sm90
