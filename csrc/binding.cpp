@@ -61,7 +61,7 @@ py::tuple describe_plan(const Problem& problem, Direction direction, int multipr
   for (const auto& [kernel, partition, blocks] : plan.launches) {
     const Tiling& tiling = kernel->tiling;
     const bool owns_keys = tiling.owner() == Owner::kKeys;
-    launches.append(py::dict("name"_a = kernel->name,
+    launches.append(py::dict("kernel"_a = kernel->name,
                              "query_tile"_a = owns_keys ? tiling.columns : tiling.rows,
                              "key_tile"_a = owns_keys ? tiling.rows : tiling.columns,
                              "splits"_a = partition.splits, "blocks"_a = blocks,

@@ -96,10 +96,10 @@ CUTLASS_DEVICE void to_operand(const Fragment& fragment, Rounded& operand) {
   }
 }
 
-/// Sets what is not visible to `hidden`. The fragment starts at `(first_row, first_column)`.
+/// Sets what is not visible to -inf. The fragment starts at `(first_row, first_column)`.
 template <class Fragment>
 CUTLASS_DEVICE void hide(Fragment& fragment, const Visibility& visibility, int first_row,
-                         int first_column, float hidden) {
+                         int first_column) {
   constexpr int kWords = cute::ceil_div(kColumnsOf<Fragment> / 4, 32);
   // Bit c of the result: this lane's column `32 * word + c` lies before `column`.
   const auto bits_before = [&](int column, int word) {
@@ -121,7 +121,7 @@ CUTLASS_DEVICE void hide(Fragment& fragment, const Visibility& visibility, int f
   for (int r = 0; r < kLaneRows; ++r) {
     CUTLASS_PRAGMA_UNROLL
     for (int c = 0; c < cute::size<1>(values); ++c) {
-      if (!(visible[r][c / 32] & (1u << c % 32))) values(r, c) = hidden;
+      if (!(visible[r][c / 32] & (1u << c % 32))) values(r, c) = -INFINITY;
     }
   }
 }

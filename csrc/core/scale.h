@@ -8,7 +8,7 @@ namespace fused_mha {
 
 inline constexpr float kLog2E = 1.4426950408889634f;
 
-/// `value = sign * magnitude`. Forward multiplies by `sign` before it hides keys or takes maxima,
+/// `value = sign * magnitude`. Kernels multiply by `sign` before they hide keys or take maxima,
 /// and so may leave the positive `magnitude` to the exponential's argument.
 struct Scale {
   float value = 1, sign = 1, magnitude = 1;

@@ -2,8 +2,11 @@
 //
 // A unit is one (item, head, split); a work item is one tile of a unit's rows. Units run one after
 // another, so that blocks in flight share their streamed operands in L2. Only the last
-// `tail_units` are interleaved, longest tile first, so that all blocks finish together.
+// `tail_units` are interleaved, so that all blocks finish together: first the longer half of each
+// one's tiles, then the next quarter, and so on. Within such a band, tiles still share operands.
 #pragma once
+
+#include <cuda/std/bit>
 
 #include "core/sequences.h"
 
@@ -77,8 +80,14 @@ class Scheduler {
     if (tail_index < 0) {
       unit = tiles_.divmod(tile, index);
     } else {
-      tile = tail_units_.divmod(unit, tail_index);
-      unit += lead_units_;
+      // Counted from a unit's shortest tile, bands end at the powers of two.
+      const int tiles_left = tiles_.divisor - tail_units_.div(tail_index);
+      const int band_top = cuda::std::bit_ceil(static_cast<unsigned>(tiles_left));
+      const int from_end = cutlass::const_min(band_top, tiles_.divisor);
+      const int first_tile = tiles_.divisor - from_end, band_tiles = from_end - band_top / 2;
+      const int in_band = tail_index - first_tile * tail_units_.divisor;
+      unit = lead_units_ + in_band / band_tiles;
+      tile = first_tile + in_band % band_tiles;
     }
     work.first_row = (last_tile_first_ ? tiles_.divisor - 1 - tile : tile) * kRows;
     work.item = heads_.divmod(work.head, splits_.divmod(work.split, unit));

@@ -22,59 +22,50 @@ struct RowTotals {
   PerRow<float> lse;
 };
 
-/// Turns one tile of scores after another into weights relative to a running reference score.
+/// Turns one tile of scores after another into 16-bit weights, relative to a reference score.
+///
+/// Any score of a row can be its reference, as long as no weight overflows. So only the first tile
+/// is searched for its maximum. Later tiles are weighed against the reference as it stands, and
+/// weighed again in the rare case that their sum shows it to be outgrown.
 class OnlineSoftmax {
  public:
-  /// Starts new rows with their first tile.
+  /// Starts new rows from their first tile. `weigh_first` then takes the same tile.
   template <class Scores>
   CUTLASS_DEVICE void begin(Scores& scores, const Scale& scale) {
-    CUTLASS_PRAGMA_UNROLL
-    for (int r = 0; r < kLaneRows; ++r) {
-      reference_[r] = quad_reduce(lane_reduce(scores, r, Max{}), Max{});
-    }
-    set_offsets(scale);
-    exponentiate(scores, scale);
-    CUTLASS_PRAGMA_UNROLL
-    for (int r = 0; r < kLaneRows; ++r) sum_[r] = lane_reduce(scores, r, Sum{});
+    set_reference({row_max(scores, 0), row_max(scores, 1)}, scale);
   }
 
-  /// Takes a further tile. Call `rescale` before its weights are added to the output.
-  template <class Scores>
-  CUTLASS_DEVICE void extend(Scores& scores, const Scale& scale) {
-    PerRow<float> top;
-    bool outgrown = false;
-    CUTLASS_PRAGMA_UNROLL
-    for (int r = 0; r < kLaneRows; ++r) {
-      top[r] = lane_reduce(scores, r, Max{});
-      outgrown |= (top[r] - reference_[r]) * scale.magnitude_log2 > kHeadroom;
-    }
-    moved_ = __any_sync(kWholeWarp, outgrown);
-    if (moved_) {
+  template <class Scores, class Weights>
+  CUTLASS_DEVICE void weigh_first(Scores& scores, Weights& weights, const Scale& scale) {
+    sum_ = careful_ ? weigh_carefully(scores, weights, scale) : weigh(scores, weights, scale);
+  }
+
+  /// Takes a further tile. If the reference moves, `output` so far is scaled to match.
+  template <class Scores, class Weights, class Fragment>
+  CUTLASS_DEVICE void weigh_next(Scores& scores, Weights& weights, Fragment& output,
+                                 const Scale& scale) {
+    PerRow<float> tile_sum = weigh(scores, weights, scale);
+    if (__any_sync(kWholeWarp, careful_ || tile_sum[0] + tile_sum[1] > kMaxLaneSum)) {
+      PerRow<float> reference, factor;
       CUTLASS_PRAGMA_UNROLL
       for (int r = 0; r < kLaneRows; ++r) {
-        const float reference = fmaxf(reference_[r], quad_reduce(top[r], Max{}));
-        factor_[r] = fast_exp2((reference_[r] - or_zero(reference)) * scale.magnitude_log2);
-        reference_[r] = reference;
-        sum_[r] *= factor_[r];
+        reference[r] = fmaxf(reference_[r], row_max(scores, r));
+        factor[r] = fast_exp2((reference_[r] - or_zero(reference[r])) * scale.magnitude_log2);
+        sum_[r] *= factor[r];
       }
-      set_offsets(scale);
+      map_elements(output, [&](float value, int r, int) { return value * factor[r]; });
+      set_reference(reference, scale);
+      tile_sum = weigh_carefully(scores, weights, scale);
     }
-    exponentiate(scores, scale);
     CUTLASS_PRAGMA_UNROLL
-    for (int r = 0; r < kLaneRows; ++r) sum_[r] += lane_reduce(scores, r, Sum{});
-  }
-
-  /// Brings the output so far to the reference of the latest tile.
-  template <class Fragment>
-  CUTLASS_DEVICE void rescale(Fragment& output) const {
-    if (moved_) map_elements(output, [&](float value, int r, int) { return value * factor_[r]; });
+    for (int r = 0; r < kLaneRows; ++r) sum_[r] += tile_sum[r];
   }
 
   CUTLASS_DEVICE RowTotals totals(const Scale& scale) const {
     RowTotals totals;
     CUTLASS_PRAGMA_UNROLL
     for (int r = 0; r < kLaneRows; ++r) {
-      const float sum = quad_reduce(sum_[r], Sum{});
+      const float sum = quad_reduce(sum_[r], cutlass::plus<float>{});
       totals.inverse_sum[r] = sum == 0 ? 0 : __fdividef(1, sum);
       totals.lse[r] = reference_[r] * scale.magnitude + __logf(sum);
     }
@@ -82,64 +73,101 @@ class OnlineSoftmax {
   }
 
  private:
-  using Sum = cutlass::plus<float>;
-  struct Max {
-    CUTLASS_DEVICE float operator()(float a, float b) const { return fmaxf(a, b); }
-  };
+  /// Bounds every weight, well inside float16's range.
+  static constexpr float kMaxLaneSum = 4096;
 
-  /// The reference follows the maximum only once a weight would pass 2^8, far inside float16's
-  /// range. Most tiles then need no shuffle and no rescaling.
-  static constexpr float kHeadroom = 8;
+  template <class Scores>
+  CUTLASS_DEVICE static float row_max(Scores& scores, int r) {
+    const auto larger = [](float a, float b) { return fmaxf(a, b); };
+    return quad_reduce(lane_reduce(scores, r, larger), larger);
+  }
 
   /// A row that has seen no key yet must give weights of 0, not exp(-inf + inf).
   CUTLASS_DEVICE static float or_zero(float reference) {
     return reference == -INFINITY ? 0 : reference;
   }
 
-  CUTLASS_DEVICE void set_offsets(const Scale& scale) {
-    CUTLASS_PRAGMA_UNROLL
-    for (int r = 0; r < kLaneRows; ++r) offset_[r] = or_zero(reference_[r]) * scale.magnitude_log2;
-    large_ = __any_sync(kWholeWarp, fmaxf(fabsf(offset_[0]), fabsf(offset_[1])) > kLargeOffset);
-    if (large_) offset_.fill(0);
+  CUTLASS_DEVICE void set_reference(PerRow<float> reference, const Scale& scale) {
+    reference_ = reference;
+    const float size = fmaxf(fabsf(reference[0]), fabsf(reference[1])) * scale.magnitude_log2;
+    careful_ = __any_sync(kWholeWarp, size > kLargeOffset);
   }
 
-  template <class Scores>
-  CUTLASS_DEVICE void exponentiate(Scores& scores, const Scale& scale) const {
-    if (large_) {
-      map_elements(scores, [&](float score, int r, int) { return score - or_zero(reference_[r]); });
-    }
-    map_elements(scores, [&](float score, int r, int) {
-      return fast_exp2(fmaf(score, scale.magnitude_log2, -offset_[r]));
+  template <class Scores, class Weights>
+  CUTLASS_DEVICE PerRow<float> weigh(Scores& scores, Weights& weights, const Scale& scale) const {
+    return exponentiate(scores, weights, [&](float score, int r) {
+      return fmaf(score, scale.magnitude_log2, -reference_[r] * scale.magnitude_log2);
     });
   }
 
-  PerRow<float> reference_, offset_, factor_;
+  /// Right for any reference, however large, and for rows that have none yet.
+  template <class Scores, class Weights>
+  CUTLASS_DEVICE PerRow<float> weigh_carefully(Scores& scores, Weights& weights,
+                                               const Scale& scale) const {
+    return exponentiate(scores, weights, [&](float score, int r) {
+      return (score - or_zero(reference_[r])) * scale.magnitude_log2;
+    });
+  }
+
+  /// Leaves `scores` as they are, and returns this lane's share of each row's sum.
+  template <class Scores, class Weights, class Exponent>
+  CUTLASS_DEVICE static PerRow<float> exponentiate(Scores& scores, Weights& weights,
+                                                   Exponent exponent) {
+    Accumulator<kColumnsOf<Scores>> powers;
+    cute::copy(scores, powers);
+    map_elements(powers, [&](float score, int r, int) { return fast_exp2(exponent(score, r)); });
+    to_operand(powers, weights);
+    const cutlass::plus<float> add;
+    return {lane_reduce(powers, 0, add), lane_reduce(powers, 1, add)};
+  }
+
+  PerRow<float> reference_;
   PerRow<float> sum_;  // This lane's share.
-  bool moved_, large_;
+  bool careful_;       // Some reference in the warp is large or still -inf.
 };
 
-/// Whether any of `count` base-2 log-sum-exps, a multiple of 4 up to 128, is a large offset.
-CUTLASS_DEVICE bool any_large(const float* lse_log2, int count) {
-  const float4 four = reinterpret_cast<const float4*>(lse_log2)[min(lane_index(), count / 4 - 1)];
-  const float top = fmaxf(fmaxf(fabsf(four.x), fabsf(four.y)), fmaxf(fabsf(four.z), fabsf(four.w)));
-  return __any_sync(kWholeWarp, top > kLargeOffset);
+/// Turns signed, masked scores into probabilities. `lse_log2` holds the base-2 log-sum-exp of each
+/// of this lane's queries, which are its rows or its columns, and is used up.
+template <bool kQueriesAreRows, class Scores, size_t kQueries>
+CUTLASS_DEVICE void to_probabilities(Scores& scores, cute::array<float, kQueries>& lse_log2,
+                                     bool large, const Scale& scale) {
+  float factor = scale.magnitude_log2;
+  const auto lse = [&](int r, int c) { return lse_log2[kQueriesAreRows ? r : c]; };
+  if (large) {
+    // A score within the rounding error of its query's log-sum-exp holds the whole weight.
+    map_elements(scores, [&](float score, int r, int c) {
+      const float exponent = fmaf(score, factor, -lse(r, c));
+      return exponent > -2 * FLT_EPSILON * fabsf(lse(r, c)) ? 0 : exponent;
+    });
+    factor = 1;
+    lse_log2.fill(0);
+  }
+  map_elements(scores,
+               [&](float score, int r, int c) { return fast_exp2(fmaf(score, factor, -lse(r, c))); });
 }
 
-/// Turns scores into probabilities, given each element's base-2 log-sum-exp as `lse_log2(r, c)`.
-template <class Scores, class Lse>
-CUTLASS_DEVICE void to_probabilities(Scores& scores, const Scale& scale, bool large, Lse lse_log2) {
-  const float scale_log2 = scale.sign * scale.magnitude_log2;
-  if (large) {
-    // A score within the rounding error of its row's log-sum-exp holds the row's whole weight.
-    map_elements(scores, [&](float score, int r, int c) {
-      const float exponent = fmaf(score, scale_log2, -lse_log2(r, c));
-      return exponent > -2 * FLT_EPSILON * fabsf(lse_log2(r, c)) ? 1 : fast_exp2(exponent);
-    });
-  } else {
-    map_elements(scores, [&](float score, int r, int c) {
-      return fast_exp2(fmaf(score, scale_log2, -lse_log2(r, c)));
-    });
-  }
+/// Whether any lane has a large offset.
+template <size_t kQueries>
+CUTLASS_DEVICE bool any_large(const cute::array<float, kQueries>& lse_log2) {
+  float size = 0;
+  CUTLASS_PRAGMA_UNROLL
+  for (float lse : lse_log2) size = fmaxf(size, fabsf(lse));
+  return __any_sync(kWholeWarp, size > kLargeOffset);
+}
+
+/// Applies the scale's sign and hides what is not visible, for a tile that `is_partial`. With an
+/// unusual sign every tile counts as partial: see `full_span`.
+template <class Scores>
+CUTLASS_DEVICE void sign_and_hide(Scores& scores, const Scale& scale, const Visibility& visibility,
+                                  int first_row, int first_column) {
+  if (scale.sign != 1) map_elements(scores, [&](float score, int, int) { return score * scale.sign; });
+  hide(scores, visibility, first_row, first_column);
+}
+
+/// The columns where `count` rows from `first_row` on can do without `sign_and_hide`.
+CUTLASS_DEVICE Span full_span(const Scale& scale, const Visibility& visibility, int first_row,
+                              int count) {
+  return scale.sign == 1 ? visibility.seen_by_all(first_row, count) : Span{0, 0};
 }
 
 }  // namespace fused_mha

@@ -116,7 +116,7 @@ Launch plan_launch(const Problem& problem, const Kernel& kernel, DeviceFacts dev
   partition.last_tile_first = steps.last > steps.first;
   if (uneven) {
     // Enough short items to fill in around the longest: they average half its length.
-    const int tail_items = knob("tail", 2.5) * device.multiprocessors;
+    const int tail_items = knob("tail", 6) * device.multiprocessors;
     partition.tail_units = std::min(ceil_div(tail_items, partition.tiles), partition.units);
   }
   return {&kernel, partition, std::min(partition.work_items(), device.multiprocessors)};

@@ -7,15 +7,14 @@
 //   grad_owned += dS . streamed              dV += P . streamed_value   (if it owns keys)
 //
 // The producer claims work items and loads the four operands by TMA, each through its own ring of
-// full/empty barriers; the row statistics travel with Q. Each of two consumer warpgroups owns 64
-// rows. In the single pass that also makes dQ, they exchange dS through two shared buffers guarded
-// by `grad_scores_ready`, each multiplies out half of dS^T . K, and each warp adds its part to the
-// float32 sums in global memory with a bulk reduction.
+// full/empty barriers; the row statistics travel with Q. Each consumer warpgroup owns 64 rows. In
+// the single pass that makes all three gradients, dQ is the work of `GradQAdder`.
 #pragma once
 
 #include "core/softmax.cuh"
 #include "core/store.cuh"
 #include "host/kernel.h"
+#include "sm90/grad_q.cuh"
 #include "sm90/pipeline.cuh"
 
 namespace fused_mha::sm90 {
@@ -34,31 +33,26 @@ struct Backward {
   static constexpr bool kAddsGradQ = kTiling.pass == Pass::kDqDkDv;
   static constexpr int kTileQueries = kOwnsKeys ? kColumns : kRows;
   static_assert(kTiling.owned_stages <= WorkQueue::kMaxStages);
-  static_assert(!kAddsGradQ || kColumns * kHeadSize == kGroups * kGroupRows * kPanelChannels,
-                "each warpgroup takes one 64 x 64 part of a dQ tile");
+
+  using GradQ = std::conditional_t<kAddsGradQ, GradQAdder<Element, kTiling>, NoGradQ>;
 
   struct alignas(16) Statistics {
     float lse_log2[kTileQueries];
     float minus_delta[kTileQueries];
   };
 
-  /// A buffer that the pass does not need shrinks to a sliver.
-  template <bool kNeeded, int kTileRows, int kChannels>
-  using TileIf = std::conditional_t<kNeeded, Tile<Element, kTileRows, kChannels>, char>;
-
   struct Shared {
     Tile<Element, kRows, kHeadSize> owned[kTiling.owned_stages];
     Tile<Element, kColumns, kHeadSize> streamed[kTiling.streamed_stages];
     Tile<Element, kColumns, kValueSize> streamed_value[kTiling.streamed_value_stages];
-    TileIf<kMakesGradOwned, kRows, kValueSize> owned_value[kTiling.owned_value_stages];
-    TileIf<kAddsGradQ, kRows, kColumns> grad_scores[2];
-    alignas(16) float grad_q[kWarps][kAddsGradQ ? PartialSums::kBlockFloats : 1];
+    std::conditional_t<kMakesGradOwned, Tile<Element, kRows, kValueSize>, char>
+        owned_value[kTiling.owned_value_stages];
+    typename GradQ::Shared grad_q;
     Statistics statistics[kOwnsKeys ? kTiling.streamed_stages : kTiling.owned_stages];
     StageBarriers<kTiling.owned_stages> owned_barriers;
     StageBarriers<kTiling.owned_value_stages> owned_value_barriers;
     StageBarriers<kTiling.streamed_stages> streamed_barriers;
     StageBarriers<kTiling.streamed_value_stages> streamed_value_barriers;
-    cutlass::arch::ClusterBarrier grad_scores_ready[2];
     WorkQueue queue;
 
     CUTLASS_DEVICE void init_barriers() {
@@ -66,7 +60,7 @@ struct Backward {
       owned_value_barriers.init(kWarps);
       streamed_barriers.init(kWarps);
       streamed_value_barriers.init(kWarps);
-      for (auto& barrier : grad_scores_ready) barrier.init(kWarps);
+      grad_q.init_barriers();
     }
   };
 
@@ -118,12 +112,13 @@ struct Backward {
 
   CUTLASS_DEVICE static void consume(const Arguments& arguments, Shared& shared, int warp) {
     const int group = warp / kGroupWarps;
+    const Scale& scale = arguments.scale;
     const Scheduler& scheduler = arguments.scheduler;
     Reader owned(shared.owned, shared.owned_barriers);
     Reader owned_value(shared.owned_value, shared.owned_value_barriers);
     Reader streamed(shared.streamed, shared.streamed_barriers);
     Reader streamed_value(shared.streamed_value, shared.streamed_value_barriers);
-    cutlass::PipelineState<2> exchange;
+    GradQ grad_q(shared.grad_q, arguments.grad_q_sums, warp);
     const Turns<kGroups> turns(group);
 
     for (unsigned count = 0;; ++count) {
@@ -134,19 +129,19 @@ struct Backward {
 
       // Padding rows are masked too: their probabilities are not small, and may overflow.
       const int group_row = work.first_row + group * kGroupRows;
-      Span full = work.visibility.seen_by_all(group_row, kGroupRows);
+      Span full = full_span(scale, work.visibility, group_row, kGroupRows);
       if (group_row + kGroupRows > work.visibility.rows) full.end = 0;
 
-      PerRow<float> row_lse, row_minus_delta;
+      [[maybe_unused]] PerRow<float> row_lse, row_minus_delta;
       bool large = false;
       if constexpr (!kOwnsKeys) {
         const Statistics& statistics = shared.statistics[owned.stage()];
-        large = any_large(statistics.lse_log2 + warp * kWarpRows, kWarpRows);
         CUTLASS_PRAGMA_UNROLL
         for (int r = 0; r < kLaneRows; ++r) {
           row_lse[r] = statistics.lse_log2[warp * kWarpRows + lane_row(r)];
           row_minus_delta[r] = statistics.minus_delta[warp * kWarpRows + lane_row(r)];
         }
+        large = any_large(row_lse);
       }
 
       Accumulator<kHeadSize> grad_owned;
@@ -154,18 +149,28 @@ struct Backward {
       cute::clear(grad_owned);
       cute::clear(grad_v);
 
-      for (TileWalk walk = work.walk; !walk.done();
-           walk.advance(kColumns, scheduler.repeats<kOwner>())) {
-        const Statistics& statistics = shared.statistics[kOwnsKeys ? streamed.stage() : 0];
-        Accumulator<kColumns> scores, grad_scores;
-        Operand<Element, kColumns> rounded_probabilities, rounded_grad_scores;
+      TileWalk walk = work.walk;
+      [[maybe_unused]] const int first_unit = query_unit(scheduler, work.item, work.column_head);
+      [[maybe_unused]] const int queries = work.visibility.columns;
+      const auto step = [&](auto follows_a_step) {
+        [[maybe_unused]] Accumulator<kColumns> scores, grad_scores;
+        [[maybe_unused]] Operand<Element, kColumns> rounded_probabilities, rounded_grad_scores;
+        cute::array<float, kOwnsKeys ? kColumns / 4 : kLaneRows> lse;
 
+        // Shared memory is read before the products start, since they take all its bandwidth.
         streamed.wait();
-        if constexpr (kMakesGradOwned && kOwnsKeys) {
-          // Starting the product from -delta saves an addition per element.
-          map_elements(grad_scores,
-                       [&](float, int, int c) { return column_value(statistics.minus_delta, c); });
-          cute::warpgroup_fence_operand(grad_scores);
+        if constexpr (kOwnsKeys) {
+          const Statistics& statistics = shared.statistics[streamed.stage()];
+          if constexpr (kMakesGradOwned) {
+            // Starting the product from -delta saves an addition per element, and registers.
+            map_elements(grad_scores,
+                         [&](float, int, int c) { return column_value(statistics.minus_delta, c); });
+            cute::warpgroup_fence_operand(grad_scores);
+          }
+          CUTLASS_PRAGMA_UNROLL
+          for (int c = 0; c < lse.size(); ++c) lse[c] = column_value(statistics.lse_log2, c);
+        } else {
+          lse = row_lse;
         }
         turns.wait();
         start_product<Start::kFromZero>(owned.tile().rows_of(group), streamed.tile().view(),
@@ -176,16 +181,15 @@ struct Backward {
               owned_value.tile().rows_of(group), streamed_value.tile().view(), grad_scores);
         }
         turns.pass();
-        if constexpr (kOwnsKeys) large = any_large(statistics.lse_log2, kColumns);
+        if constexpr (kOwnsKeys) large = any_large(lse);
 
         finish_products<kMakesGradOwned ? 1 : 0>(scores);
-        to_probabilities(scores, arguments.scale, large, [&](int r, int c) {
-          return kOwnsKeys ? column_value(statistics.lse_log2, c) : row_lse[r];
-        });
         if (is_partial(walk, kColumns, full)) {
-          hide(scores, work.visibility, work.first_row + warp * kWarpRows, walk.column, 0);
+          sign_and_hide(scores, scale, work.visibility, work.first_row + warp * kWarpRows,
+                        walk.column);
         }
-
+        to_probabilities<!kOwnsKeys>(scores, lse, large, scale);
+        if constexpr (kMakesGradV) to_operand(scores, rounded_probabilities);
         if constexpr (kMakesGradOwned) {
           finish_products<0>(grad_scores);
           if constexpr (!kMakesGradV) streamed_value.release();
@@ -196,88 +200,55 @@ struct Backward {
         } else {
           streamed.release();
         }
+
+        [[maybe_unused]] Accumulator<kPanelChannels> grad_q_part;
+        if constexpr (kAddsGradQ) {
+          if constexpr (follows_a_step) grad_q.start(owned.tile(), grad_q_part);
+        }
         if constexpr (kMakesGradV) {
-          to_operand(scores, rounded_probabilities);
           start_product<Start::kFromAccumulator>(rounded_probabilities,
                                                  streamed_value.tile().transposed(), grad_v);
-        }
-        if constexpr (kAddsGradQ) {
-          // Both warpgroups have read this buffer's last contents: they have since filled the other.
-          store_operand(rounded_grad_scores, shared.grad_scores[exchange.index()], warp);
-          cutlass::arch::fence_view_async_shared();
-          __syncwarp();
-          if (cute::elect_one_sync()) shared.grad_scores_ready[exchange.index()].arrive();
         }
         if constexpr (kMakesGradOwned) {
           start_product<Start::kFromAccumulator>(rounded_grad_scores, streamed.tile().transposed(),
                                                  grad_owned);
         }
-
-        const auto finish_step = [&](auto running) {
-          if constexpr (kMakesGradV) {
-            finish_products<running + kMakesGradOwned>(grad_v);
-            streamed_value.release();
-          }
-          if constexpr (kMakesGradOwned) {
-            finish_products<running>(grad_owned);
-            streamed.release();
-          }
-        };
         if constexpr (kAddsGradQ) {
-          // The warpgroups divide a dQ tile by queries if it has two panels of them, else by channels.
-          const int query_panel = kColumns > kPanelChannels ? group : 0;
-          const int channel_panel = group - query_panel;
-          Accumulator<kPanelChannels> grad_q;
-          shared.grad_scores_ready[exchange.index()].wait(exchange.phase());
-          start_product<Start::kFromZero>(
-              shared.grad_scores[exchange.index()].template transposed<kPanelChannels>(query_panel),
-              owned.tile().template transposed<kPanelChannels>(channel_panel), grad_q);
-          ++exchange;
-          finish_step(cute::_1{});
-          const int unit = query_unit(scheduler, work.item, work.column_head + walk.repeat);
-          const int query = walk.column + (query_panel * kGroupWarps + warp % kGroupWarps) * kWarpRows;
-          finish_products<0>(grad_q);
-          if (query < work.visibility.columns) {
-            add_to_sums(grad_q, shared.grad_q[warp],
-                        arguments.grad_q_sums.block(0, unit, query, channel_panel));
+          if constexpr (follows_a_step) {
+            finish_products<2>(grad_q_part);
+            grad_q.stage(grad_q_part);
           }
-        } else {
-          finish_step(cute::_0{});
+          grad_q.share(rounded_grad_scores, first_unit + walk.repeat, walk.column, queries);
         }
-      }
+        if constexpr (kMakesGradV) {
+          finish_products<kMakesGradOwned ? 1 : 0>(grad_v);
+          streamed_value.release();
+        }
+        if constexpr (kMakesGradOwned) {
+          finish_products<0>(grad_owned);
+          streamed.release();
+        }
+        walk.advance(kColumns, scheduler.repeats<kOwner>());
+      };
 
+      const bool has_steps = !walk.done();
+      if (kAddsGradQ && has_steps) step(std::false_type{});
+      while (!walk.done()) step(std::true_type{});
+
+      if constexpr (kMakesGradOwned) owned_value.release();
+      if constexpr (kAddsGradQ) {
+        // Storing dV first gives the other warpgroup time to share its last dS.
+        store(arguments, work, warp, grad_v, 1, arguments.grad_v);
+        if (has_steps) grad_q.finish(owned.tile());
+      }
       owned.release();
       if constexpr (kMakesGradOwned) {
-        owned_value.release();
-        store(arguments, work, warp, grad_owned, arguments.scale.value, arguments.grad_owned);
+        store(arguments, work, warp, grad_owned, scale.value, arguments.grad_owned);
       }
-      if constexpr (kMakesGradV) store(arguments, work, warp, grad_v, 1, arguments.grad_v);
+      if constexpr (kMakesGradV && !kAddsGradQ) {
+        store(arguments, work, warp, grad_v, 1, arguments.grad_v);
+      }
     }
-    // Shared memory must outlast the reductions that read it.
-    if constexpr (kAddsGradQ) cute::tma_store_wait<0>();
-  }
-
-  /// Adds a warp's block to `sums` in the background, by way of the warp's own `staging`.
-  CUTLASS_DEVICE static void add_to_sums(const Accumulator<kPanelChannels>& block, float* staging,
-                                         float* sums) {
-#ifdef DIRECT_RED
-    CUTLASS_PRAGMA_UNROLL
-    for (int i = 0; i < 32; i += 4) atomicAdd(reinterpret_cast<float4*>(sums) + 8 * i + lane_index(), float4{block(i), block(i+1), block(i+2), block(i+3)});
-#else
-    cute::tma_store_wait<0>();
-    __syncwarp();
-    store_blocks(block, staging);
-    cutlass::arch::fence_view_async_shared();
-    __syncwarp();
-    if (cute::elect_one_sync()) {
-      asm volatile("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;"
-                   :
-                   : "l"(sums), "r"(cute::cast_smem_ptr_to_uint(staging)),
-                     "n"(PartialSums::kBlockFloats * sizeof(float))
-                   : "memory");
-      cute::tma_store_arrive();
-    }
-#endif
   }
 
   template <class Fragment>

@@ -95,8 +95,7 @@ struct Forward {
       const Work& work = shared.queue[count];
       if (!work.exists()) return false;
       walk = work.walk;
-      full = work.visibility.seen_by_all(work.first_row + group * kGroupRows, kGroupRows);
-      if (scale.sign != 1) full.end = 0;  // The sign is applied with the mask.
+      full = full_span(scale, work.visibility, work.first_row + group * kGroupRows, kGroupRows);
       if constexpr (kQueriesInRegisters) load_operand(q.tile(), warp, queries);
       return true;
     };
@@ -117,18 +116,12 @@ struct Forward {
       k.release();
       if (kQueriesInRegisters ? is_first : walk.last()) q.release();
       if (is_partial(walk, kColumns, full)) {
-        if (scale.sign != 1) {
-          map_elements(scores, [&](float score, int, int) { return score * scale.sign; });
-        }
         const Work& work = shared.queue[count];
-        hide(scores, work.visibility, work.first_row + warp * kWarpRows, walk.column, -INFINITY);
+        sign_and_hide(scores, scale, work.visibility, work.first_row + warp * kWarpRows, walk.column);
       }
       walk.advance(kColumns);
     };
     const auto finish_values = [&] {
-#ifdef LATE_WAIT
-      v.wait();
-#endif
       finish_products<0>(output);
       v.release();
     };
@@ -141,7 +134,7 @@ struct Forward {
       finish_products<0>(scores);
       take_scores(scores, true);
       softmax.begin(scores, scale);
-      to_operand(scores, weights);
+      softmax.weigh_first(scores, weights, scale);
     }
     while (true) {
       cute::clear(output);
@@ -152,10 +145,8 @@ struct Forward {
         turns.pass();
         finish_products<1>(scores);
         take_scores(scores, false);
-        softmax.extend(scores, scale);
         finish_values();
-        softmax.rescale(output);
-        to_operand(scores, weights);
+        softmax.weigh_next(scores, weights, output, scale);
       }
 
       ++count;
@@ -169,7 +160,7 @@ struct Forward {
       take_scores(scores, true);
       softmax.begin(scores, scale);
       finish_values();
-      to_operand(scores, weights);
+      softmax.weigh_first(scores, weights, scale);
       store(arguments, shared.queue[count - 1], warp, output, totals);
     }
     start_values();

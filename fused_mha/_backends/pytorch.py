@@ -1,0 +1,107 @@
+"""Attention in chunked PyTorch operations, for any device, dtype and option.
+
+A chunk is some queries with every key that they might see, so memory is linear in length. Autograd
+and functorch can pass through both directions: that is where tangents and second derivatives come
+from. So nothing here reads a tensor's values, and results are made from their first part, which
+has every transform that later parts have.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .._problem import Gradients, Operands, Options, Upstream, empty_like, empty_results, meta_like
+from .scores import Chunk, Scores
+
+_ALL = slice(None)
+
+
+def _zeros_as(part: Tensor, layout: Tensor) -> Tensor:
+    return part.new_empty_strided(layout.shape, layout.stride(), dtype=layout.dtype).zero_()
+
+
+class _Sum:
+    """A result laid out as `layout`, to which chunks add their parts."""
+
+    def __init__(self, layout: Tensor) -> None:
+        self._layout = layout
+        self._total: Tensor | None = None
+
+    def add(self, part: Tensor, *index: slice) -> None:
+        if self._total is None:
+            self._total = _zeros_as(part, self._layout)
+        window = self._total[(_ALL,) * (self._total.dim() - len(index)) + index]
+        window.add_(part.sum_to_size(window.shape).to(window.dtype))
+
+    def total(self, dtype: torch.dtype) -> Tensor:
+        assert self._total is not None
+        return self._total.to(dtype)
+
+
+def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+    with _torch.without_autocast():
+        scores = Scores(operands, options)
+        out, lse = (_Sum(t) for t in empty_results(meta_like(operands.q), operands.v))
+        for chunk in scores.chunks():
+            softmax = scores.softmax(chunk, scores.of_products(chunk))
+            weights = scores.drop(chunk, softmax.weights)
+            values = scores.weigh(weights, scores.v[..., chunk.columns, :])
+            values = (values * (scores.gain / softmax.total)).masked_fill(softmax.is_empty, 0)
+            out.add(values.transpose(-2, -3), chunk.rows, _ALL, _ALL)
+            lse.add(softmax.lse().squeeze(-1), chunk.rows)
+        return out.total(operands.q.dtype), lse.total(scores.dtype)
+
+
+def backward(
+    upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool]
+) -> Gradients:
+    """Recomputes the softmax: a large bias would round a saved log-sum-exp too coarsely."""
+    with _torch.without_autocast():
+        scores = Scores(operands, options)
+        tensors = {
+            name: tensor
+            for name, tensor, is_wanted in zip(Operands._fields, operands, wanted, strict=False)
+            if is_wanted and tensor is not None
+        }
+        sums = {name: _Sum(empty_like(meta_like(t, scores.dtype))) for name, t in tensors.items()}
+        for chunk in scores.chunks():
+            _add_gradients(scores, chunk, upstream, sums)
+        gradients = {name: sums[name].total(tensor.dtype) for name, tensor in tensors.items()}
+        return tuple(gradients.get(name) for name in Operands._fields[: len(wanted)])
+
+
+def _add_gradients(scores: Scores, chunk: Chunk, upstream: Upstream, sums: dict[str, _Sum]) -> None:
+    rows, columns = chunk
+    options = scores.options
+    capped = scores.of_products(chunk)
+    softmax = scores.softmax(chunk, capped)
+    probabilities = softmax.weights / softmax.total
+    grad_out = scores.heads_first(upstream.grad_out[..., rows, :, :])
+    grad_out = grad_out.masked_fill(softmax.is_empty, 0) * scores.gain
+    if "v" in sums:
+        grad_v = scores.gather(scores.drop(chunk, probabilities), grad_out)
+        sums["v"].add(grad_v.transpose(-2, -3), columns, _ALL, _ALL)
+
+    grad_probabilities = scores.drop(chunk, scores.weigh(grad_out, scores.v[..., columns, :].mT))
+    delta = (probabilities * grad_probabilities).sum(-1, keepdim=True)
+    if upstream.grad_lse is not None:
+        delta = delta - upstream.grad_lse[..., rows, None].masked_fill(softmax.is_empty, 0)
+    grad_scores = probabilities * (grad_probabilities - delta)
+
+    if "sinks" in sums:
+        sums["sinks"].add(-(softmax.sink_weight / softmax.total * delta).sum((-1, -2)))
+    if "alibi_slopes" in sums:
+        sums["alibi_slopes"].add(-(grad_scores * scores.distance(chunk).abs()).sum((-1, -2)))
+    if "bias" in sums:
+        sums["bias"].add(grad_scores, *chunk.within(scores.operands.bias))
+    if options.softcap:
+        grad_scores = grad_scores * (1 - (capped / options.softcap).square())
+    if "q" in sums:
+        grad_q = scores.weigh(grad_scores, scores.k[..., columns, :]) * options.scale
+        grad_q = grad_q.masked_fill(softmax.is_empty, 0)
+        sums["q"].add(grad_q.transpose(-2, -3), rows, _ALL, _ALL)
+    if "k" in sums:
+        grad_k = scores.gather(grad_scores, scores.scaled_queries(chunk))
+        sums["k"].add(grad_k.transpose(-2, -3), columns, _ALL, _ALL)

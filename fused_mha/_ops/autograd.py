@@ -1,0 +1,115 @@
+"""Every derivative of the opaque operators.
+
+First reverse-mode derivatives come from the backward operator. Tangents, and the backward
+operator's own derivative, come from differentiating the PyTorch path. `torch.library`'s
+`register_autograd` is not used: it gives zero tangents in silence, and fails under `func.grad`.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _backends, _torch
+from .._backends import pytorch
+from .._problem import DIFFERENTIABLE, Gradients, Operands, Options, Upstream
+from . import opaque
+
+_Forward = Callable[[Operands, Options], tuple[Tensor, Tensor]]
+
+
+def _needs_graph(tensors: Iterable[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+
+
+def _has_tangent(tensors: Iterable[Tensor | None]) -> bool:
+    return any(t is not None and _torch.has_tangent(t) for t in tensors)
+
+
+def _spread(values: Iterable[Tensor], places: Sequence[bool]) -> list[Tensor | None]:
+    remaining = iter(values)
+    return [next(remaining) if is_place else None for is_place in places]
+
+
+class FusedAttention(_torch.SingleLevelFunction):  # type: ignore[misc]
+    @staticmethod
+    def forward(ctx: Any, run: _Forward, options: Options, *operands: Any) -> tuple[Tensor, Tensor]:
+        out, lse = run(Operands(*operands), options)
+        ctx.save_for_backward(out, lse, *operands)
+        ctx.set_materialize_grads(False)
+        ctx.options = options
+        return out, lse
+
+    @staticmethod
+    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
+        out, lse, *operands = ctx.saved_tensors
+        if grad_out is None:
+            grad_out = out.new_zeros(out.shape[-1]).expand_as(out)
+        upstream = Upstream(grad_out, grad_lse, out, lse)
+        is_plain = not torch.is_grad_enabled() and _torch.is_plain_eager((*upstream, *operands))
+        run = _backends.backward if is_plain else opaque.backward
+        wanted = ctx.needs_input_grad[2 : 2 + DIFFERENTIABLE]
+        gradients = run(upstream, Operands(*operands), ctx.options, wanted)
+        return None, None, *gradients, *[None] * (len(operands) - DIFFERENTIABLE)
+
+
+class FusedAttentionGradient(_torch.SingleLevelFunction):  # type: ignore[misc]
+    """The PyTorch path ignores `out` and `lse`, so its derivative covers their share too."""
+
+    @staticmethod
+    def forward(ctx: Any, *flat: Any) -> Gradients:
+        upstream, operands, *ctx.settings = opaque.backward_arguments(flat)
+        ctx.save_for_backward(*upstream, *operands)
+        return _torch.call_from_function(opaque.BACKWARD, *flat)
+
+    @staticmethod
+    def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
+        saved, (options, wanted), needed = ctx.saved_tensors, ctx.settings, ctx.needs_input_grad
+
+        def gradients(*primals: Tensor) -> list[Tensor | None]:
+            replaced = zip(_spread(primals, needed), saved, strict=False)
+            tensors = [old if new is None else new for new, old in replaced]
+            results = pytorch.backward(*opaque.backward_arguments((*tensors, *options, wanted)))
+            return list(compress(results, wanted))
+
+        with _torch.without_autocast():
+            pull_back = torch.func.vjp(gradients, *compress(saved, needed))[1]
+            return tuple(_spread(pull_back(list(compress(cotangents, wanted))), needed))
+
+
+def eager_forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+    if _needs_graph(operands[:DIFFERENTIABLE]):
+        return FusedAttention.apply(_backends.forward, options, *operands)
+    return _backends.forward(operands, options)
+
+
+def _redispatch(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+    return _torch.call_from_function(opaque.FORWARD, *operands, *options)
+
+
+def _forward_kernel(*flat: Any) -> tuple[Tensor, Tensor]:
+    operands, options = opaque.forward_arguments(flat)
+    if _has_tangent(operands[:DIFFERENTIABLE]):
+        if operands.q_lengths is not None or operands.kv_lengths is not None:
+            # Lengths can be checked only below all transforms.
+            opaque.FORWARD(*(t.detach() if isinstance(t, Tensor) else t for t in flat))
+        return pytorch.forward(operands, options)
+    if _needs_graph(operands[:DIFFERENTIABLE]):
+        return _torch.apply_at_this_level(FusedAttention, _redispatch, options, *operands)
+    return _torch.call_below_autograd(opaque.FORWARD, *flat)
+
+
+def _backward_kernel(*flat: Any) -> Gradients:
+    upstream, operands, options, wanted = opaque.backward_arguments(flat)
+    differentiable = (*upstream, *operands[:DIFFERENTIABLE])
+    if _has_tangent(differentiable):
+        return pytorch.backward(upstream, operands, options, wanted)
+    if _needs_graph(differentiable):
+        return _torch.apply_at_this_level(FusedAttentionGradient, *flat)
+    return _torch.call_below_autograd(opaque.BACKWARD, *flat)
+
+
+opaque.LIBRARY.impl(opaque.FORWARD, _forward_kernel, "Autograd")
+opaque.LIBRARY.impl(opaque.BACKWARD, _backward_kernel, "Autograd")

@@ -1,0 +1,87 @@
+"""The one description of an attention call that entry points make and backends take."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+OPEN = -1
+"""A side of the window that hides nothing."""
+
+
+class Operands(NamedTuple):
+    """Every tensor has all the batch dimensions `B`; `~` marks sizes that may be 1 instead."""
+
+    q: Tensor  # [*B, Sq, H, D]
+    k: Tensor  # [*B, Sk, Hkv, D]
+    v: Tensor  # [*B, Sk, Hkv, Dv]
+    bias: Tensor | None = None  # ~[*B, H, Sq, Sk]
+    alibi_slopes: Tensor | None = None  # [~*B, H]
+    sinks: Tensor | None = None  # [~*B, H]
+    mask: Tensor | None = None  # ~[*B, H, Sq, Sk]
+    q_segment_ids: Tensor | None = None  # [~*B, Sq]
+    kv_segment_ids: Tensor | None = None  # [~*B, Sk]
+    q_lengths: Tensor | None = None  # [*B], perhaps on the CPU
+    kv_lengths: Tensor | None = None
+    seed: Tensor | None = None  # [*A, 2], where `A` are the dimensions that vmap put before `B`
+
+
+DIFFERENTIABLE = 6
+"""So many of the `Operands` come first and have gradients."""
+
+
+Gradients = tuple[Tensor | None, ...]
+"""One for each differentiable operand, or None where it is not wanted."""
+
+
+class Options(NamedTuple):
+    scale: float
+    top_left: bool  # The first query lines up with the first key.
+    window_left: int
+    window_right: int  # 0 for causal attention.
+    softcap: float  # 0 for none.
+    dropout_p: float
+
+
+class Upstream(NamedTuple):
+    """What backward gets besides the problem."""
+
+    grad_out: Tensor
+    grad_lse: Tensor | None
+    out: Tensor
+    lse: Tensor
+
+
+def accumulator_dtype(q: Tensor) -> torch.dtype:
+    return torch.float64 if q.dtype == torch.float64 else torch.float32
+
+
+def dimension_order(tensor: Tensor) -> list[int]:
+    """Dimensions from outermost to innermost in memory. Broadcast ones keep their place."""
+    order, strides = list(range(tensor.dim())), tensor.stride()
+    places = [d for d in order if tensor.shape[d] > 1 and strides[d] != 0]
+    for place, d in zip(places, sorted(places, key=lambda d: -strides[d]), strict=True):
+        order[place] = d
+    return order
+
+
+def empty_like(tensor: Tensor, channels: int | None = None) -> Tensor:
+    """A dense tensor in `tensor`'s dimension order. Real and fake results all come from here."""
+    shape = tensor.shape if channels is None else (*tensor.shape[:-1], channels)
+    if tensor.is_contiguous():
+        return tensor.new_empty(shape)
+    order = dimension_order(tensor)
+    return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
+
+
+def meta_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    """The same sizes and strides, with no memory behind them."""
+    dtype = dtype or tensor.dtype
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
+
+
+def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and the log-sum-exp."""
+    *batch, queries, heads, _ = q.shape
+    lse = q.new_empty((*batch, heads, queries), dtype=accumulator_dtype(q))
+    return empty_like(q, v.shape[-1]), lse

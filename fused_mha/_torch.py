@@ -1,0 +1,78 @@
+"""Everything that relies on PyTorch's private names, or differs between its releases."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
+
+SingleLevelFunction: Any = _SingleLevelFunction
+"""An autograd function that sees only the current functorch level, as a built-in operator does."""
+
+without_autocast = torch._C._DisableAutocast
+assert_on_device = torch._assert_async
+
+# Included while a backward with `is_grads_batched=True` runs.
+_BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+
+
+def is_plain_eager(tensors: Iterable[object]) -> bool:
+    """Whether nothing could observe or transform an operator, so that a call may bypass it."""
+    return not (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
+        or torch._C._get_tracing_state()
+        or torch._C._autograd._profiler_enabled()
+        or any(type(t) not in _PLAIN_TYPES for t in tensors)
+    )
+
+
+def has_tangent(tensor: Tensor) -> bool:
+    # The level is given, since compiled code enters it without telling `forward_ad`.
+    return forward_ad.unpack_dual(tensor, level=0).tangent is not None
+
+
+def apply_at_this_level(function: Any, *arguments: object) -> Any:
+    with enable_single_level_autograd_function():
+        return function.apply(*arguments)
+
+
+def call_below_autograd(op: Callable[..., Any], *arguments: object) -> Any:
+    with torch._C._AutoDispatchBelowAutograd():
+        return op(*arguments)
+
+
+def call_from_function(op: Callable[..., Any], *arguments: object) -> Any:
+    """Calls `op` in a function's forward, which turns off the modes that outer transforms need."""
+    with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
+        return call_below_autograd(op, *arguments)
+
+
+def current_stream(device: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def rounds_float32_products(device: torch.device) -> bool:
+    """Whether the program lets float32 matrix products use TF32 or bfloat16 on `device`."""
+    backend: Any = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device.type)
+    if backend is None:
+        return False
+    if hasattr(torch.backends, "fp32_precision"):  # From 2.9 on, where the older query may raise.
+        return backend.matmul.fp32_precision not in ("ieee", "none")
+    return torch.get_float32_matmul_precision() != "highest"
+
+
+def ragged_dimension(nested: Any) -> int:
+    return nested._ragged_idx
+
+
+def longest_sequence(nested: Any) -> int:
+    return nested._get_max_seqlen()

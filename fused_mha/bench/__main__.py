@@ -1,0 +1,93 @@
+"""Times fused_mha beside every installed peer, after checking each result against float64."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from .cases import CASES, Case, parse_case
+from .entrants import installed_entrants
+from .measure import MODES, measure
+
+try:
+    from tqdm import tqdm
+
+    from . import report
+except ModuleNotFoundError as error:
+    sys.exit(
+        f"The benchmark needs {error.name}: pip install '.[bench]' in fused_mha's source folder"
+    )
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m fused_mha.bench", description=__doc__)
+    add = parser.add_argument
+    add("names", nargs="*", help="families or cases; by default all, which needs a GPU")
+    add(
+        "--shape",
+        action="append",
+        default=[],
+        metavar="B,S,H,D",
+        help="a shape of your own; a/b gives queries/keys, heads/key heads or D/Dv",
+    )
+    add("--causal", action="store_true", help="for --shape")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], help="for --shape; default bfloat16")
+    add("--mode", choices=MODES, help="by default both")
+    add("--skip", nargs="+", default=[], metavar="PEER", help="such as Flex, which compiles slowly")
+    add("--autotune", action="store_true", help="autotune Flex; takes minutes")
+    add("--output", type=Path, default=Path("bench_results"), help="folder; default %(default)s")
+    return parser
+
+
+def _cases(arguments: argparse.Namespace) -> list[Case]:
+    known = dict.fromkeys(name for case in CASES for name in (case.family, case.name))
+    if unknown := [name for name in arguments.names if name not in known]:
+        raise ValueError(f"no family or case {unknown[0]!r}; there are: {', '.join(known)}")
+    if not arguments.shape:
+        if arguments.causal or arguments.dtype:
+            raise ValueError("--causal and --dtype need --shape")
+        if not arguments.names and not torch.cuda.is_available():
+            raise ValueError("all cases would take hours on a CPU; try --shape 2,512,8,64")
+    names = set(arguments.names or ([] if arguments.shape else known))
+    return [case for case in CASES if {case.family, case.name} & names] + [
+        parse_case(shape, "custom", shape, arguments.causal, arguments.dtype or "bfloat16")
+        for shape in arguments.shape
+    ]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    arguments = parser.parse_args(argv)
+    entrants = installed_entrants(arguments.autotune)
+    peers = [entrant.name for entrant in entrants if entrant.is_peer]
+    if unknown := [name for name in arguments.skip if name not in peers]:
+        parser.error(f"no peer {unknown[0]!r}; there are: {', '.join(peers)}")
+    try:
+        cases = _cases(arguments)
+        arguments.output.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        parser.error(str(error))
+
+    on_gpu = torch.cuda.is_available()
+    device = torch.device("cuda" if on_gpu else "cpu")
+    machine = f"{torch.cuda.get_device_name() if on_gpu else 'the CPU'}, torch {torch.__version__}"
+    entrants = [e for e in entrants if e.name not in arguments.skip and (on_gpu or not e.needs_gpu)]
+    modes = [arguments.mode] if arguments.mode else MODES
+    timings = []
+    with tqdm(total=len(cases) * len(modes) * len(entrants), unit="timing") as progress:
+        for case in cases:
+            progress.set_description(case.name)
+            for timing in measure(case, entrants, modes, device):
+                timings.append(timing)
+                progress.update()
+
+    print(report.table(timings, machine))
+    report.write(timings, machine, arguments.output)
+    print(f"Wrote results.md, results.json and results.png to {arguments.output}")
+    return int(any(timing.failure for timing in timings if not timing.is_peer))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,148 @@
+"""Makes inputs, and holds results to the oracle."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import oracle
+import pytest
+import torch
+
+import fused_mha
+
+HALVES = (torch.float16, torch.bfloat16)
+DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi_slopes", "sinks")
+WITH_KERNELS = {"causal", "window", "q_lengths", "kv_lengths", "scale"}
+
+HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
+needs_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs an SM 90 GPU")
+
+
+def make_qkv(
+    device,
+    dtype,
+    batch=(2,),
+    queries=33,
+    keys=None,
+    heads=4,
+    kv_heads=None,
+    size=16,
+    value_size=None,
+):
+    keys = queries if keys is None else keys
+    kv_heads = heads if kv_heads is None else kv_heads
+    value_size = size if value_size is None else value_size
+    shapes = [(queries, heads, size), (keys, kv_heads, size), (keys, kv_heads, value_size)]
+    return [torch.randn(*batch, *shape, device=device).to(dtype) for shape in shapes]
+
+
+def poison_padding(tensor, lengths):
+    rows = torch.arange(tensor.shape[-3], device=tensor.device)
+    is_padding = rows >= lengths.to(tensor.device)[..., None]
+    return tensor.masked_fill_(is_padding[..., None, None], torch.nan)
+
+
+@contextmanager
+def poisoned_allocations():
+    """Results, copies and workspaces start as NaN, so that an unwritten element shows."""
+
+    def poisoning(allocate):
+        def wrapper(*args, **kwargs):
+            tensor = allocate(*args, **kwargs)
+            return tensor.fill_(torch.nan if tensor.is_floating_point() else 255)
+
+        return wrapper
+
+    with (
+        mock.patch.object(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty)),
+        mock.patch.object(torch, "empty_permuted", poisoning(torch.empty_permuted)),
+    ):
+        yield
+
+
+@contextmanager
+def deterministic(enabled=True):
+    torch.use_deterministic_algorithms(enabled, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def expected_backend(q, k, v, options):
+    sizes = (*q.shape, *k.shape, *v.shape)
+    fits = min(sizes) > 0 and max(q.shape[-1], v.shape[-1]) <= 256
+    given = {name for name, value in options.items() if value is not None}
+    on_kernels = q.is_cuda and HAS_HOPPER and q.dtype in HALVES and fits and given <= WITH_KERNELS
+    return "sm90" if on_kernels else "pytorch"
+
+
+def assert_close(name, got, exact, plain, dtype):
+    """At most twice the error of plain PyTorch in the same dtype, plus a few ulps."""
+    assert got.shape == exact.shape, name
+    finite = exact.isfinite()
+    assert torch.equal(got[~finite].double(), exact[~finite]), f"{name}: infinities differ"
+    if not finite.any():
+        return
+    got, exact, plain = (t[finite].double() for t in (got, exact, plain))
+    error, plain_error = (got - exact).abs().max(), (plain - exact).abs().max()
+    # The second term is for results that cancel to 0 from float32 terms of about 10.
+    accumulator = torch.promote_types(dtype, torch.float32)
+    ulps = 2 * torch.finfo(dtype).eps * exact.abs().max() + 64 * torch.finfo(accumulator).eps
+    # Where plain PyTorch overflows, it sets no standard.
+    bound = 2 * plain_error.nan_to_num(0, 0) + ulps
+    assert error <= bound, f"{name}: error {error:.3g}, plain PyTorch {plain_error:.3g}"
+
+
+def evaluate(function, arguments, grad_out, grad_lse):
+    """The results and all gradients, by name."""
+    leaves = {
+        name: arguments[name].detach().requires_grad_()
+        for name in DIFFERENTIABLE
+        if arguments.get(name) is not None
+    }
+    out, lse = function(**{**arguments, **leaves})
+    pairs = [(out, grad_out)] if grad_lse is None else [(out, grad_out), (lse, grad_lse)]
+    upstream = [gradient.to(result.dtype) for result, gradient in pairs]
+    gradients = torch.autograd.grad(
+        [result for result, _ in pairs], list(leaves.values()), upstream
+    )
+    named = {f"grad_{name}": gradient for name, gradient in zip(leaves, gradients, strict=True)}
+    return {"out": out.detach(), "lse": lse.detach(), **named}
+
+
+def ours(**arguments):
+    return fused_mha.attention(**arguments, return_lse=True)
+
+
+def check(q, k, v, *, function=ours, grad_out=None, lse_gradient=True, reference=None, **options):
+    """Holds the output, the LSE and every gradient to the oracle, and returns them.
+
+    `reference` replaces `options` for the oracle.
+    """
+    assert fused_mha.explain(q, k, v, **options).backend == expected_backend(q, k, v, options)
+    if grad_out is None:
+        grad_out = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
+    grad_lse = None
+    if lse_gradient:
+        grad_lse = torch.randn(q.shape[:-1], device=q.device).to(q.dtype).mT
+    tensors = {"q": q, "k": k, "v": v}
+    plain_arguments = {**tensors, **(options if reference is None else reference)}
+    exact_arguments = {
+        name: value.double() if torch.is_tensor(value) and value.is_floating_point() else value
+        for name, value in plain_arguments.items()
+    }
+    exact_arguments["float32_sums"] = q.dtype != torch.float64
+    exact = evaluate(oracle.attention, exact_arguments, grad_out, grad_lse)
+    plain = evaluate(oracle.attention, plain_arguments, grad_out, grad_lse)
+
+    if options.get("q_lengths") is not None:
+        grad_out = poison_padding(grad_out.clone(), options["q_lengths"])
+    with poisoned_allocations():
+        got = evaluate(function, {**tensors, **options}, grad_out, grad_lse)
+
+    assert got["out"].dtype == q.dtype
+    assert got["lse"].dtype == torch.promote_types(q.dtype, torch.float32)
+    for name, value in got.items():
+        assert_close(name, value, exact[name], plain[name], q.dtype)
+    return got

@@ -1,0 +1,92 @@
+"""Plans, on meta tensors: they need a build with kernels, but no GPU."""
+
+import importlib.util
+import warnings
+
+import pytest
+import torch
+from harness import deterministic, make_qkv
+
+from fused_mha import explain
+from fused_mha._backends import cuda, plan
+
+needs_kernels = pytest.mark.skipif(
+    not importlib.util.find_spec("fused_mha._C"), reason="needs a build with kernels"
+)
+
+
+def meta_qkv(dtype=torch.bfloat16, **sizes):
+    return make_qkv("meta", dtype, **{"queries": 8192, "heads": 32, "size": 128, **sizes})
+
+
+@needs_kernels
+def test_names_kernels_tiles_and_workspace():
+    explanation = explain(*meta_qkv(), causal=True, arch=90)
+    assert (explanation.backend, explanation.copies) == ("sm90", ())
+    assert explanation.forward_workspace < 2**20
+    for launch in explanation.forward + explanation.backward:
+        assert f"{launch.kernel}: 132 blocks, tiles of {launch.query_tile} queries" in str(
+            explanation
+        )
+        assert launch.shared_bytes <= 227 * 1024
+
+
+@needs_kernels
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_backward_workspace_is_linear_in_length(repeatable):
+    with deterministic(repeatable):
+        short, long = (explain(*meta_qkv(queries=n), arch=90) for n in (2**14, 2**17))
+    assert long.backward_workspace <= 8 * short.backward_workspace
+
+
+@needs_kernels
+def test_deterministic_backward_adds_nothing_out_of_order():
+    with deterministic():
+        kernels = [launch.kernel for launch in explain(*meta_qkv(), arch=90).backward]
+    assert kernels == ["sm90_dkdv_128", "sm90_dq_128"]
+
+
+@needs_kernels
+@pytest.mark.parametrize(
+    ("reason", "sizes", "options"),
+    [
+        ("float32", {"dtype": torch.float32}, {}),
+        ("float64", {"dtype": torch.float64}, {}),
+        ("head sizes up to 256", {"value_size": 264}, {}),
+        ("a size is 0", {"keys": 0}, {}),
+        ("softcap", {}, {"softcap": 30}),
+        ("dropout", {}, {"dropout_p": 0.1}),
+        ("bias", {}, {"bias": torch.empty(8192, device="meta")}),
+        ("segment_ids", {}, {"segment_ids": torch.empty(2, 8192, device="meta").int()}),
+        ("SM 80", {}, {"arch": 80}),
+    ],
+)
+def test_says_why_the_pytorch_path_runs(reason, sizes, options):
+    explanation = explain(*meta_qkv(**sizes), **{"arch": 90, **options})
+    assert explanation.backend == "pytorch"
+    assert reason in explanation.reason
+
+
+@needs_kernels
+def test_shows_only_the_copies_that_the_hardware_needs():
+    def copies(*tensors):
+        return explain(*tensors, arch=90).copies
+
+    q, k, v = meta_qkv()
+    packed = torch.empty(8192, 2, 32, 3, 128, dtype=q.dtype, device="meta").transpose(0, 1)
+    assert copies(*packed.unbind(3)) == ()
+    assert copies(q, k[:1].expand_as(k), v[:, :, :1].expand_as(v)) == ()
+    assert copies(*(t.transpose(0, 1) for t in meta_qkv(batch=(3, 5)))) == ()
+    assert copies(q[..., 1:65], k[..., :64], v) == ("q",)
+    assert copies(*meta_qkv(size=100, value_size=104)) == ("q", "k")
+    assert copies(*meta_qkv(value_size=100)) == ("v", "out in backward")
+
+
+def test_a_build_without_kernels_warns_once_with_the_remedy(monkeypatch):
+    monkeypatch.setattr(plan, "_C", None)
+    gpu = plan.Gpu(90, multiprocessors=1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert not any(cuda._has_code(gpu) for _ in range(2))
+    (warning,) = caught
+    assert "TORCH_CUDA_ARCH_LIST=9.0 pip install" in str(warning.message)

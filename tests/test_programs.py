@@ -1,0 +1,74 @@
+"""The benchmark, the example and the code in the docs."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from harness import HAS_HOPPER
+
+from fused_mha.bench.__main__ import main as bench
+from fused_mha.bench.cases import parse_case
+from fused_mha.bench.entrants import Entrant
+from fused_mha.bench.measure import MODES, measure
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_bench_writes_a_table_json_and_a_chart(tmp_path, capsys):
+    shape = "2,40/70,4/2,16/8"
+    assert bench(["--shape", shape, "--causal", "--skip", "Flex", "--output", str(tmp_path)]) == 0
+    assert (tmp_path / "results.md").read_text() in capsys.readouterr().out
+    assert (tmp_path / "results.png").read_bytes().startswith(b"\x89PNG")
+    results = json.loads((tmp_path / "results.json").read_text())
+    times = {t["entrant"]: t for t in results["timings"] if t["mode"] == "training"}
+    best = min(t["microseconds"] for t in times.values() if t["is_peer"] and not t["failure"])
+    speed_up = best / times["fused_mha"]["microseconds"]
+    assert results["geometric_means"]["custom training"] == pytest.approx(speed_up)
+
+
+def test_bench_gives_no_time_to_a_wrong_or_refusing_peer(device):
+    def refuse(case, device):
+        raise NotImplementedError("no such kernel\nand more")
+
+    entrants = [Entrant("wrong", lambda *_: lambda q, k, v: q + k + v), Entrant("refusing", refuse)]
+    timings = list(measure(parse_case("x", "y", "1,8,1,8"), entrants, MODES, torch.device(device)))
+    assert [t.microseconds for t in timings] == [None] * 4
+    assert timings[0].failure.startswith("wrong output")
+    assert timings[1].failure == "refused: no such kernel"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["llama"], "there are: dense, llama_8k"),
+        (["--shape", "2,8,4"], "four positive sizes"),
+        (["--shape", "2,8,4/3,8"], "multiple"),
+        (["dense", "--causal"], "need --shape"),
+        (["--skip", "flex"], "no peer 'flex'"),
+    ],
+)
+def test_bench_names_a_bad_argument(arguments, message, capsys):
+    with pytest.raises(SystemExit):
+        bench(arguments)
+    assert message in capsys.readouterr().err
+
+
+def test_the_example_learns_as_pytorch_does():
+    command = [sys.executable, ROOT / "examples" / "train_gpt.py", "--steps", "30", "--batch", "2"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert f"attention runs on {'sm90' if HAS_HOPPER else 'pytorch'}" in output
+    rows = re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", output, re.MULTILINE)
+    ours, theirs = ([float(loss) for loss in column] for column in zip(*rows, strict=True))
+    assert ours[-1] < ours[0] - 1
+    assert ours == pytest.approx(theirs, rel=0.01)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+def test_code_in_the_docs_runs(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    assert blocks
+    exec("\n".join(blocks), {})
