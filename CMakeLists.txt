@@ -2,8 +2,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(fused_mha LANGUAGES CXX CUDA)
 
-set(FUSED_MHA_PRESET release CACHE STRING "Which kernels to build: release, dev or ci")
-set(FUSED_MHA_KERNELS "" CACHE STRING "For the dev preset: a regular expression of kernel names")
+set(FUSED_MHA_KERNELS "." CACHE STRING "A regular expression of the kernels to build, by name")
 
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CUDA_STANDARD 17)

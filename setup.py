@@ -46,8 +46,7 @@ class CMakeBuild(build_ext):
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": Path(self.get_ext_fullpath(ext.name))
             .resolve()
             .parent,
-            "FUSED_MHA_KERNELS": os.environ.get("FUSED_MHA_KERNELS", ""),
-            "FUSED_MHA_PRESET": os.environ.get("FUSED_MHA_PRESET", "release"),
+            "FUSED_MHA_KERNELS": os.environ.get("FUSED_MHA_KERNELS", "."),
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
         }

@@ -1,24 +1,13 @@
-# Turns the rows of kernels.txt that the preset selects into source files.
+# Turns the rows of kernels.txt that FUSED_MHA_KERNELS selects into source files.
 
 function(stamp_kernels sources_variable)
-  if(FUSED_MHA_PRESET STREQUAL "release")
-    set(wanted ".")
-  elseif(FUSED_MHA_PRESET STREQUAL "ci")
-    set(wanted "_128$")
-  elseif(FUSED_MHA_PRESET STREQUAL "dev" AND FUSED_MHA_KERNELS)
-    set(wanted "${FUSED_MHA_KERNELS}")
-  else()
-    message(FATAL_ERROR "FUSED_MHA_PRESET must be release, ci, or dev with FUSED_MHA_KERNELS set; "
-                        "got '${FUSED_MHA_PRESET}'")
-  endif()
-
   set(here "${CMAKE_CURRENT_FUNCTION_LIST_DIR}")
   set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS "${here}/kernels.txt")
   file(STRINGS "${here}/kernels.txt" rows REGEX "^[a-z]")
   foreach(row IN LISTS rows)
     separate_arguments(fields UNIX_COMMAND "${row}")
     list(POP_FRONT fields name pass)
-    if(NOT name MATCHES "${wanted}")
+    if(NOT name MATCHES "${FUSED_MHA_KERNELS}")
       continue()
     endif()
     list(JOIN fields ", " numbers)
@@ -34,7 +23,7 @@ function(stamp_kernels sources_variable)
     string(APPEND kernels "sm90::${name}::describe(), ")
   endforeach()
   if(NOT sources)
-    message(FATAL_ERROR "No kernel in ${here}/kernels.txt matches '${wanted}'")
+    message(FATAL_ERROR "No kernel in ${here}/kernels.txt matches '${FUSED_MHA_KERNELS}'")
   endif()
 
   configure_file("${here}/kernels.cpp.in" kernels/kernels.cpp @ONLY)

@@ -15,13 +15,16 @@ inline constexpr int kPanelChannels = 64;
 /// An input as TMA sees it: `(channel, row, head, batch, outer)`.
 ///
 /// Padding may hold NaN, so it must never be loaded, but TMA fills zeros only past the end of a
-/// dimension. With lengths, the map therefore starts `rows` rows early and its last dimension
-/// steps by one row. Row `i` of an item of length `n` is addressed as `(rows - n + i, n)`: the
-/// same memory, and out of bounds exactly when `i >= n`.
+/// dimension. With lengths, every item therefore ends at row `kEndRow`: row `i` of `n` has the
+/// coordinate `kEndRow - n + i`. The batch coordinate adds the `n` rows back, and the last one takes
+/// the `kEndRow` rows off by wrapping round the 64-bit address (an idea from Triton's ragged
+/// descriptors). Moving the base address back instead faults if nothing is mapped there.
 struct TensorMap {
+  static constexpr int kEndRow = 1 << 30;
+
   CUtensorMap descriptor;
-  int rows;
   bool has_lengths;
+  int item_step, row_step;  ///< What one item and one row add to the batch coordinate.
 };
 
 struct ForwardArguments {

@@ -2,8 +2,8 @@
 //
 // The producer claims work items and loads Q, K and V by TMA, each through its own ring of
 // full/empty barriers. Each consumer warpgroup owns 64 queries. In one step it starts the scores
-// of a key tile and the value product of the tile before, then does the softmax while that product
-// and the other warpgroups' run. The steps run on across work items: an item's first scores share
+// of a key tile and the value product of the tile before, then does the softmax while the other
+// warpgroups' products run. The steps run on across work items: an item's first scores share
 // a step with the last value product of the item before.
 #pragma once
 
@@ -21,11 +21,6 @@ struct Forward {
   static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns;
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
   static constexpr int kGroups = kRows / kGroupRows;
-#ifdef Q_REGS
-  static constexpr bool kQueriesInRegisters = true;
-#else
-  static constexpr bool kQueriesInRegisters = false;
-#endif
   static_assert(kTiling.owned_stages <= WorkQueue::kMaxStages);
 
   struct Shared {
@@ -82,7 +77,6 @@ struct Forward {
     Reader v(shared.v, shared.v_barriers);
     const Turns<kGroups> turns(group);
 
-    Operand<Element, kHeadSize> queries;
     Operand<Element, kColumns> weights;
     Accumulator<kValueSize> output;
     OnlineSoftmax softmax;
@@ -96,25 +90,20 @@ struct Forward {
       if (!work.exists()) return false;
       walk = work.walk;
       full = full_span(scale, work.visibility, work.first_row + group * kGroupRows, kGroupRows);
-      if constexpr (kQueriesInRegisters) load_operand(q.tile(), warp, queries);
       return true;
     };
     const auto start_scores = [&](auto& scores) {
       k.wait();
       turns.wait();
-      if constexpr (kQueriesInRegisters) {
-        start_product<Start::kFromZero>(queries, k.tile().view(), scores);
-      } else {
-        start_product<Start::kFromZero>(q.tile().rows_of(group), k.tile().view(), scores);
-      }
+      start_product<Start::kFromZero>(q.tile().rows_of(group), k.tile().view(), scores);
     };
     const auto start_values = [&] {
       v.wait();
       start_product<Start::kFromAccumulator>(weights, v.tile().transposed(), output);
     };
-    const auto take_scores = [&](auto& scores, bool is_first) {
+    const auto take_scores = [&](auto& scores) {
       k.release();
-      if (kQueriesInRegisters ? is_first : walk.last()) q.release();
+      if (walk.last()) q.release();
       if (is_partial(walk, kColumns, full)) {
         const Work& work = shared.queue[count];
         sign_and_hide(scores, scale, work.visibility, work.first_row + warp * kWarpRows, walk.column);
@@ -132,7 +121,7 @@ struct Forward {
       start_scores(scores);
       turns.pass();
       finish_products<0>(scores);
-      take_scores(scores, true);
+      take_scores(scores);
       softmax.begin(scores, scale);
       softmax.weigh_first(scores, weights, scale);
     }
@@ -144,7 +133,7 @@ struct Forward {
         start_values();
         turns.pass();
         finish_products<1>(scores);
-        take_scores(scores, false);
+        take_scores(scores);
         finish_values();
         softmax.weigh_next(scores, weights, output, scale);
       }
@@ -157,7 +146,7 @@ struct Forward {
       turns.pass();
       const RowTotals totals = softmax.totals(scale);
       finish_products<1>(scores);
-      take_scores(scores, true);
+      take_scores(scores);
       softmax.begin(scores, scale);
       finish_values();
       softmax.weigh_first(scores, weights, scale);

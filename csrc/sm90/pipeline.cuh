@@ -54,14 +54,15 @@ class Loader {
   /// load more for the consumers, and returns the bytes that it loads.
   template <class Attach>
   CUTLASS_DEVICE void load(RowSource from, Attach attach) {
-    const int row = from.row + map_.rows - from.length;
-    const int last = map_.has_lengths ? from.length : from.outer;
+    const int row = from.row + (map_.has_lengths ? TensorMap::kEndRow - from.length : 0);
+    const int batch = from.batch * map_.item_step + from.length * map_.row_step;
+    const int last = map_.has_lengths ? TensorMap::kEndRow : from.outer;
     if constexpr (kStages == 1) {
       // With no spare stage, the consumers will wait for this load: fetch it as far as L2 now.
       CUTLASS_PRAGMA_UNROLL
       for (int panel = 0; panel < SharedTile::kPanels; ++panel) {
         cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_.descriptor, panel * kPanelChannels, row,
-                                               from.head, from.batch, last);
+                                               from.head, batch, last);
       }
     }
     auto& full = acquire();
@@ -72,7 +73,7 @@ class Loader {
       cute::SM90_TMA_LOAD_5D::copy(&map_.descriptor, barrier,
                                    static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
                                    tiles_[state_.index()].panels[panel], panel * kPanelChannels,
-                                   row, from.head, from.batch, last);
+                                   row, from.head, batch, last);
     }
     ++state_;
   }
@@ -143,16 +144,11 @@ class Turns {
     if (group == kGroups - 1) pass();
   }
 
-#ifndef NO_TURNS
   CUTLASS_DEVICE void wait() const { cutlass::arch::NamedBarrier::sync(2 * kGroupThreads, group_); }
 
   CUTLASS_DEVICE void pass() const {
     cutlass::arch::NamedBarrier::arrive(2 * kGroupThreads, group_ == kGroups - 1 ? 0 : group_ + 1);
   }
-#else
-  CUTLASS_DEVICE void wait() const {}
-  CUTLASS_DEVICE void pass() const {}
-#endif
 
  private:
   uint32_t group_;

@@ -2,6 +2,10 @@
 
 #include <cudaTypedefs.h>
 
+#include <algorithm>
+#include <climits>
+#include <numeric>
+
 #include "host/status.h"
 
 namespace fused_mha::sm90 {
@@ -9,6 +13,8 @@ namespace {
 
 constexpr int kRank = 5;
 constexpr int64_t kElementBytes = 2;
+/// `kEndRow` steps of this size come back to the same 64-bit address.
+constexpr cuuint64_t kWrapBytes = UINT64_MAX / TensorMap::kEndRow + 1;
 
 /// Fetched through the runtime, so that the library loads on machines without a driver.
 PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
@@ -36,24 +42,30 @@ Status make_tensor_map(const Problem& problem, const InputTensor& tensor, int bo
   cuuint64_t strides[kRank - 1] = {bytes(tensor.rows, from.row), bytes(tensor.heads, from.head),
                                    bytes(problem.batch, from.batch),
                                    bytes(problem.outer, from.outer)};
-  auto address = reinterpret_cast<uintptr_t>(tensor.view.data);
+  map = {{}, tensor.has_lengths, 1, 0};
   if (tensor.has_lengths) {  // See `TensorMap`.
-    address -= tensor.rows * strides[0];
-    sizes[kRank - 1] = tensor.rows + 1;
-    strides[kRank - 2] = strides[0];
+    const cuuint64_t row_bytes = strides[0], item_bytes = strides[2];
+    const cuuint64_t unit = std::max<cuuint64_t>(std::gcd(row_bytes, item_bytes), 16);
+    const cuuint64_t units = ((problem.batch - 1) * item_bytes + tensor.rows * row_bytes) / unit + 1;
+    if (units > INT_MAX) return unsupported("with lengths, these strides may span only 32 GB");
+    map.item_step = static_cast<int>(item_bytes / unit);
+    map.row_step = static_cast<int>(row_bytes / unit);
+    sizes[1] = TensorMap::kEndRow;
+    sizes[3] = units;
+    strides[2] = unit;
+    sizes[4] = TensorMap::kEndRow + 1;
+    strides[3] = -row_bytes % kWrapBytes;
   }
 
   const cuuint32_t box[kRank] = {kPanelChannels, cuuint32_t(box_rows), 1, 1, 1};
   const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
   const CUresult result = encode(&map.descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
-                                 reinterpret_cast<void*>(address), sizes, strides, box, steps,
+                                 const_cast<void*>(tensor.view.data), sizes, strides, box, steps,
                                  CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
                                  CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     return {Status::Code::kCudaError, "cuTensorMapEncodeTiled gave error " + std::to_string(result)};
   }
-  map.rows = static_cast<int>(tensor.rows);
-  map.has_lengths = tensor.has_lengths;
   return {};
 }
 

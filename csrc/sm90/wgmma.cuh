@@ -89,22 +89,12 @@ CUTLASS_DEVICE void finish_products(Fragments&... results) {
   (cute::warpgroup_fence_operand(results), ...);
 }
 
-/// Where this lane points `ldmatrix` or `stmatrix` for 16 x 16 block `k` of its warp's rows.
+/// Where this lane points `stmatrix` for 16 x 16 block `k` of its warp's rows.
 template <class SharedTile>
 CUTLASS_DEVICE cute::uint128_t& matrix_row(SharedTile& tile, int warp, int k) {
   auto elements = cute::as_position_independent_swizzle_tensor(tile.view());
   return reinterpret_cast<cute::uint128_t&>(
       elements(kWarpRows * warp + lane_index() % 16, 16 * k + lane_index() / 16 * 8));
-}
-
-template <class SharedTile, class Registers>
-CUTLASS_DEVICE void load_operand(SharedTile& tile, int warp, Registers& operand) {
-  auto words = cute::recast<uint32_t>(operand);
-  CUTLASS_PRAGMA_UNROLL
-  for (int i = 0; i < cute::size(words); i += 4) {
-    cute::SM75_U32x4_LDSM_N::copy(matrix_row(tile, warp, i / 4), words(i), words(i + 1),
-                                  words(i + 2), words(i + 3));
-  }
 }
 
 template <class Registers, class SharedTile>

@@ -30,5 +30,5 @@ def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
 def backward(
     upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool]
 ) -> Gradients:
-    run = cuda.backward if cuda.takes(operands, options) else pytorch.backward
+    run = cuda.backward if cuda.takes(operands, options, backward=True) else pytorch.backward
     return run(upstream, operands, options, wanted)

@@ -21,11 +21,11 @@ def _has_code(gpu: Gpu) -> bool:
     return reason is None
 
 
-def takes(operands: Operands, options: Options) -> bool:
+def takes(operands: Operands, options: Options, backward: bool = False) -> bool:
     if not operands.q.is_cuda:
         return False
     gpu = gpu_of(operands.q.get_device())
-    return _has_code(gpu) and make_plan(operands, options, gpu).obstacle is None
+    return _has_code(gpu) and not make_plan(operands, options, gpu, backward=backward).obstacle
 
 
 def batch_split(operands: Operands, *others: Tensor) -> int:

@@ -57,7 +57,7 @@ def missing_code(gpu: Gpu) -> str | None:
     if _C is None:
         return (
             f"this build has no kernels for SM {gpu.arch}; rebuild it in its source folder with: "
-            "TORCH_CUDA_ARCH_LIST=9.0 pip install --force-reinstall --no-deps ."
+            "TORCH_CUDA_ARCH_LIST=9.0 pip install --no-deps -e ."
         )
     return None
 
