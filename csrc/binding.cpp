@@ -55,17 +55,17 @@ Params make_params(const Problem& problem, const Context& context, const Tensor&
 py::tuple describe_plan(const Problem& problem, Direction direction, int multiprocessors) {
   Plan plan;
   const Status status = make_plan(problem, direction, {problem.arch, multiprocessors}, plan);
-  if (status.code == Status::Code::kUnsupported) return py::make_tuple(status.message, 0, py::list());
+  if (status.code == Status::Code::kUnsupported)
+    return py::make_tuple(status.message, 0, py::list());
   check(status);
   py::list launches;
   for (const auto& [kernel, partition, blocks] : plan.launches) {
     const Tiling& tiling = kernel->tiling;
     const bool owns_keys = tiling.owner() == Owner::kKeys;
-    launches.append(py::dict("kernel"_a = kernel->name,
-                             "query_tile"_a = owns_keys ? tiling.columns : tiling.rows,
-                             "key_tile"_a = owns_keys ? tiling.rows : tiling.columns,
-                             "splits"_a = partition.splits, "blocks"_a = blocks,
-                             "shared_bytes"_a = kernel->shared_bytes));
+    launches.append(py::dict(
+        "kernel"_a = kernel->name, "query_tile"_a = owns_keys ? tiling.columns : tiling.rows,
+        "key_tile"_a = owns_keys ? tiling.rows : tiling.columns, "splits"_a = partition.splits,
+        "blocks"_a = blocks, "shared_bytes"_a = kernel->shared_bytes));
   }
   return py::make_tuple(py::none(), plan.workspace_bytes, launches);
 }
@@ -99,17 +99,19 @@ PYBIND11_MODULE(_C, module) {
 
   py::class_<Params>(module, "Params")
       .def(py::init(&make_params))
-      .def("forward", [](const Params& params) { check(forward(params)); },
-           py::call_guard<py::gil_scoped_release>())
-      .def("backward",
-           [](Params params, const Tensor& grad_out, uintptr_t grad_lse, const Tensor& grad_q,
-              const Tensor& grad_k, const Tensor& grad_v) {
-             params.grad_out = view<Input>(grad_out);
-             params.grad_lse = reinterpret_cast<float*>(grad_lse);
-             params.grad_q = view<Output>(grad_q);
-             params.grad_k = view<Output>(grad_k);
-             params.grad_v = view<Output>(grad_v);
-             check(backward(params));
-           },
-           py::call_guard<py::gil_scoped_release>());
+      .def(
+          "forward", [](const Params& params) { check(forward(params)); },
+          py::call_guard<py::gil_scoped_release>())
+      .def(
+          "backward",
+          [](Params params, const Tensor& grad_out, uintptr_t grad_lse, const Tensor& grad_q,
+             const Tensor& grad_k, const Tensor& grad_v) {
+            params.grad_out = view<Input>(grad_out);
+            params.grad_lse = reinterpret_cast<float*>(grad_lse);
+            params.grad_q = view<Output>(grad_q);
+            params.grad_k = view<Output>(grad_k);
+            params.grad_v = view<Output>(grad_v);
+            check(backward(params));
+          },
+          py::call_guard<py::gil_scoped_release>());
 }

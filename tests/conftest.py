@@ -20,6 +20,13 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _returns_gpu_memory():
+    """Lets parallel workers share a GPU."""
+    yield
+    torch.cuda.empty_cache()
+
+
 @pytest.fixture(params=DEVICES)
 def device(request):
     return request.param

@@ -11,6 +11,7 @@ import fused_mha
 
 HALVES = (torch.float16, torch.bfloat16)
 DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi_slopes", "sinks")
+TYPICAL_SUM = 16  # Of the products in a score, for inputs of size 1.
 WITH_KERNELS = {"causal", "window", "q_lengths", "kv_lengths", "scale"}
 
 HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
@@ -77,8 +78,11 @@ def expected_backend(q, k, v, options):
     return "sm90" if on_kernels else "pytorch"
 
 
-def assert_close(name, got, exact, plain, dtype):
-    """At most twice the error of plain PyTorch in the same dtype, plus a few ulps."""
+def assert_close(name, got, exact, plain, dtype, cancelling=0):
+    """At most twice the error of plain PyTorch in the same dtype, plus a few ulps.
+
+    `cancelling` is the size of terms that cancel on the way, whose ulps count too.
+    """
     assert got.shape == exact.shape, name
     finite = exact.isfinite()
     assert torch.equal(got[~finite].double(), exact[~finite]), f"{name}: infinities differ"
@@ -86,9 +90,9 @@ def assert_close(name, got, exact, plain, dtype):
         return
     got, exact, plain = (t[finite].double() for t in (got, exact, plain))
     error, plain_error = (got - exact).abs().max(), (plain - exact).abs().max()
-    # The second term is for results that cancel to 0 from float32 terms of about 10.
     accumulator = torch.promote_types(dtype, torch.float32)
-    ulps = 2 * torch.finfo(dtype).eps * exact.abs().max() + 64 * torch.finfo(accumulator).eps
+    ulps = 2 * torch.finfo(dtype).eps * exact.abs().max()
+    ulps += 4 * torch.finfo(accumulator).eps * max(cancelling, TYPICAL_SUM)
     # Where plain PyTorch overflows, it sets no standard.
     bound = 2 * plain_error.nan_to_num(0, 0) + ulps
     assert error <= bound, f"{name}: error {error:.3g}, plain PyTorch {plain_error:.3g}"
@@ -135,6 +139,10 @@ def check(q, k, v, *, function=ours, grad_out=None, lse_gradient=True, reference
     exact_arguments["float32_sums"] = q.dtype != torch.float64
     exact = evaluate(oracle.attention, exact_arguments, grad_out, grad_lse)
     plain = evaluate(oracle.attention, plain_arguments, grad_out, grad_lse)
+    # A score's gradient is P * (dO . v - dO . O): exactly 0 for a lone key, but not once rounded.
+    dot_size = (grad_out * exact["out"]).abs().sum(-1).mT
+    terms = evaluate(oracle.attention, exact_arguments, torch.zeros_like(grad_out), dot_size)
+    cancelling = {n: terms[n].abs().max() for n in ("grad_q", "grad_k") if terms[n].numel()}
 
     if options.get("q_lengths") is not None:
         grad_out = poison_padding(grad_out.clone(), options["q_lengths"])
@@ -144,5 +152,5 @@ def check(q, k, v, *, function=ours, grad_out=None, lse_gradient=True, reference
     assert got["out"].dtype == q.dtype
     assert got["lse"].dtype == torch.promote_types(q.dtype, torch.float32)
     for name, value in got.items():
-        assert_close(name, value, exact[name], plain[name], q.dtype)
+        assert_close(name, value, exact[name], plain[name], q.dtype, cancelling.get(name, 0))
     return got

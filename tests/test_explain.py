@@ -40,6 +40,12 @@ def test_backward_workspace_is_linear_in_length(repeatable):
 
 
 @needs_kernels
+def test_short_sequences_do_without_float32_sums():
+    q, k, v = meta_qkv(batch=(64,), queries=256)
+    assert explain(q, k, v, arch=90).backward_workspace < q.nbytes / 10
+
+
+@needs_kernels
 def test_deterministic_backward_adds_nothing_out_of_order():
     with deterministic():
         kernels = [launch.kernel for launch in explain(*meta_qkv(), arch=90).backward]

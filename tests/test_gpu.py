@@ -143,7 +143,6 @@ def test_long_causal_training_takes_linear_memory(dtype, length, repeatable):
 
 
 def require_memory(gigabytes):
-    torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
         pytest.skip(f"needs {gigabytes} GB of free GPU memory")
 
@@ -157,8 +156,6 @@ def test_tensors_past_two_billion_elements():
         last = x[-20:]
         expected = check(last, last, last, grad_out=last, lse_gradient=False, scale=0.01)
     torch.testing.assert_close({name: t[-20:] for name, t in got.items()}, expected)
-    del x, got, last
-    torch.cuda.empty_cache()
 
 
 def test_a_mask_past_four_billion_elements():

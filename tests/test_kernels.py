@@ -55,9 +55,11 @@ def test_random_problems(sizes, repeatable, data):
 @pytest.mark.parametrize(
     "options", [{}, {"causal": True}, {"window": (100, 30)}], ids=["full", "causal", "window"]
 )
-@pytest.mark.parametrize(("items", "length"), [(70, 200), (9, 900), (2, 2500)])
+@pytest.mark.parametrize(("items", "length"), [(70, 200), (9, 900), (1, 2500)])
 def test_blocks_take_many_work_items(sizes, repeatable, options, items, length):
-    q, k, v = make_qkv("cuda", torch.bfloat16, (items,), length, length, 8, 4, *sizes)
+    q, k, v = make_qkv(
+        "cuda", torch.bfloat16, (items,), length, length, 8, 8 if items == 1 else 4, *sizes
+    )
     with deterministic(repeatable):
         check(q, k, v, **options)
 

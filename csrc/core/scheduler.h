@@ -101,7 +101,8 @@ class Scheduler {
       work.column_head = group_.div(work.head);
     }
     work.walk = work.visibility.walk(work.first_row, kRows, kColumns, repeats<kOwner>());
-    if (splits() > 1) work.walk = work.walk.share(work.split, splits(), kColumns, repeats<kOwner>());
+    if (splits() > 1)
+      work.walk = work.walk.share(work.split, splits(), kColumns, repeats<kOwner>());
     return work;
   }
 

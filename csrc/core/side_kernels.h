@@ -6,7 +6,8 @@
 
 namespace fused_mha {
 
-/// Before forward: fails a device assertion on a length out of range, and zeroes `counter` if given.
+/// Before forward: fails a device assertion on a length out of range, and zeroes `counter` if
+/// given.
 cudaError_t prepare_forward(const Params& params, int* counter);
 
 /// Before backward: fills `statistics`, and zeroes `counter_count` counters and any `grad_q_sums`.

@@ -127,23 +127,26 @@ class OnlineSoftmax {
 };
 
 /// Turns signed, masked scores into probabilities. `lse_log2` holds the base-2 log-sum-exp of each
-/// of this lane's queries, which are its rows or its columns, and is used up.
+/// of this lane's queries, which are its rows or its columns.
 template <bool kQueriesAreRows, class Scores, size_t kQueries>
-CUTLASS_DEVICE void to_probabilities(Scores& scores, cute::array<float, kQueries>& lse_log2,
+CUTLASS_DEVICE void to_probabilities(Scores& scores, const cute::array<float, kQueries>& lse_log2,
                                      bool large, const Scale& scale) {
-  float factor = scale.magnitude_log2;
   const auto lse = [&](int r, int c) { return lse_log2[kQueriesAreRows ? r : c]; };
+  const auto exponent = [&](float score, int r, int c) {
+    return fmaf(score, scale.magnitude_log2, -lse(r, c));
+  };
+  // With exponentials in both branches, ptxas cannot put them off until after the caller's next
+  // wait.
   if (large) {
     // A score within the rounding error of its query's log-sum-exp holds the whole weight.
     map_elements(scores, [&](float score, int r, int c) {
-      const float exponent = fmaf(score, factor, -lse(r, c));
-      return exponent > -2 * FLT_EPSILON * fabsf(lse(r, c)) ? 0 : exponent;
+      const float x = exponent(score, r, c), power = fast_exp2(x);
+      return x > -2 * FLT_EPSILON * fabsf(lse(r, c)) ? 1 : power;
     });
-    factor = 1;
-    lse_log2.fill(0);
+  } else {
+    map_elements(scores,
+                 [&](float score, int r, int c) { return fast_exp2(exponent(score, r, c)); });
   }
-  map_elements(scores,
-               [&](float score, int r, int c) { return fast_exp2(fmaf(score, factor, -lse(r, c))); });
 }
 
 /// Whether any lane has a large offset.
@@ -160,7 +163,8 @@ CUTLASS_DEVICE bool any_large(const cute::array<float, kQueries>& lse_log2) {
 template <class Scores>
 CUTLASS_DEVICE void sign_and_hide(Scores& scores, const Scale& scale, const Visibility& visibility,
                                   int first_row, int first_column) {
-  if (scale.sign != 1) map_elements(scores, [&](float score, int, int) { return score * scale.sign; });
+  if (scale.sign != 1)
+    map_elements(scores, [&](float score, int, int) { return score * scale.sign; });
   hide(scores, visibility, first_row, first_column);
 }
 

@@ -55,7 +55,8 @@ CUTLASS_DEVICE void store_rows(Fragment& fragment, PerRow<float> factor, const D
 
     const int row = corner.row + lane_row(r);
     const int channels = row < to.rows ? to.channels - first_channel : 0;
-    Element* const start = row_address<Element>(to.view, corner.outer, corner.batch, corner.head, row);
+    Element* const start =
+        row_address<Element>(to.view, corner.outer, corner.batch, corner.head, row);
     if (to.aligned) {
       CUTLASS_PRAGMA_UNROLL
       for (int run = 0; run < kRuns; ++run) {
@@ -77,7 +78,8 @@ CUTLASS_DEVICE void store_rows(Fragment& fragment, PerRow<float> factor, const D
       }
     }
   }
-  // Otherwise ptxas takes the caller's loop for divergent, and keeps its state out of uniform registers.
+  // Otherwise ptxas takes the caller's loop for divergent, and keeps its state out of uniform
+  // registers.
   __syncwarp();
 }
 

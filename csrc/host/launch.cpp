@@ -133,7 +133,8 @@ class Call {
 
   Status map(const Input& view, Shape shape, const Lengths& lengths, int box_rows,
              sm90::TensorMap& to) const {
-    const InputTensor tensor{view, shape.rows, shape.heads, shape.channels, lengths.data != nullptr};
+    const InputTensor tensor{view, shape.rows, shape.heads, shape.channels,
+                             lengths.data != nullptr};
     return sm90::make_tensor_map(problem_, tensor, box_rows, to);
   }
 
@@ -165,7 +166,8 @@ class Call {
   /// Null where equal turns balance the blocks as well.
   int* counter(int index) const {
     const Launch& launch = plan_.launches[index];
-    const bool needed = (plan_.uneven || has_lengths()) && launch.partition.work_items() > launch.blocks;
+    const bool needed =
+        (plan_.uneven || has_lengths()) && launch.partition.work_items() > launch.blocks;
     return needed ? in_workspace<int>(0) + index : nullptr;
   }
 

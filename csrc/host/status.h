@@ -5,8 +5,8 @@
 
 #include "fused_mha/attention.h"
 
-#define FUSED_MHA_TRY(call)                                       \
-  do {                                                            \
+#define FUSED_MHA_TRY(call)                                                                        \
+  do {                                                                                             \
     if (::fused_mha::Status status_ = ::fused_mha::as_status(call); !status_.ok()) return status_; \
   } while (false)
 

@@ -16,8 +16,8 @@ inline constexpr int kPanelChannels = 64;
 ///
 /// Padding may hold NaN, so it must never be loaded, but TMA fills zeros only past the end of a
 /// dimension. With lengths, every item therefore ends at row `kEndRow`: row `i` of `n` has the
-/// coordinate `kEndRow - n + i`. The batch coordinate adds the `n` rows back, and the last one takes
-/// the `kEndRow` rows off by wrapping round the 64-bit address (an idea from Triton's ragged
+/// coordinate `kEndRow - n + i`. The batch coordinate adds the `n` rows back, and the last one
+/// takes the `kEndRow` rows off by wrapping round the 64-bit address (an idea from Triton's ragged
 /// descriptors). Moving the base address back instead faults if nothing is mapped there.
 struct TensorMap {
   static constexpr int kEndRow = 1 << 30;

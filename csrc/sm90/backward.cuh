@@ -35,6 +35,7 @@ struct Backward {
   static_assert(kTiling.owned_stages <= WorkQueue::kMaxStages);
 
   using GradQ = std::conditional_t<kAddsGradQ, GradQAdder<Element, kTiling>, NoGradQ>;
+  static constexpr int kAssistants = GradQ::kCouriers;
 
   struct alignas(16) Statistics {
     float lse_log2[kTileQueries];
@@ -85,7 +86,8 @@ struct Backward {
       const auto load_statistics = [&](RowSource queries, int stage, uint64_t* barrier) {
         const RowStatistics& from = arguments.statistics;
         const int64_t start =
-            int64_t{query_unit(scheduler, work.item, queries.head)} * from.padded_rows + queries.row;
+            int64_t{query_unit(scheduler, work.item, queries.head)} * from.padded_rows +
+            queries.row;
         Statistics& to = shared.statistics[stage];
         cute::SM90_BULK_COPY_G2S::copy(from.lse_log2 + start, barrier, to.lse_log2,
                                        sizeof(to.lse_log2));
@@ -108,6 +110,10 @@ struct Backward {
         streamed_value.load(rows);
       }
     }
+  }
+
+  CUTLASS_DEVICE static void assist(Shared& shared, int index) {
+    GradQ::deliver(shared.grad_q, index);
   }
 
   CUTLASS_DEVICE static void consume(const Arguments& arguments, Shared& shared, int warp) {
@@ -163,8 +169,9 @@ struct Backward {
           const Statistics& statistics = shared.statistics[streamed.stage()];
           if constexpr (kMakesGradOwned) {
             // Starting the product from -delta saves an addition per element, and registers.
-            map_elements(grad_scores,
-                         [&](float, int, int c) { return column_value(statistics.minus_delta, c); });
+            map_elements(grad_scores, [&](float, int, int c) {
+              return column_value(statistics.minus_delta, c);
+            });
             cute::warpgroup_fence_operand(grad_scores);
           }
           CUTLASS_PRAGMA_UNROLL
@@ -189,7 +196,6 @@ struct Backward {
                         walk.column);
         }
         to_probabilities<!kOwnsKeys>(scores, lse, large, scale);
-        if constexpr (kMakesGradV) to_operand(scores, rounded_probabilities);
         if constexpr (kMakesGradOwned) {
           finish_products<0>(grad_scores);
           if constexpr (!kMakesGradV) streamed_value.release();
@@ -201,32 +207,40 @@ struct Backward {
           streamed.release();
         }
 
-        [[maybe_unused]] Accumulator<kPanelChannels> grad_q_part;
-        if constexpr (kAddsGradQ) {
-          if constexpr (follows_a_step) grad_q.start(owned.tile(), grad_q_part);
-        }
-        if constexpr (kMakesGradV) {
+        const auto start_grad_v = [&] {
+          to_operand(scores, rounded_probabilities);
           start_product<Start::kFromAccumulator>(rounded_probabilities,
                                                  streamed_value.tile().transposed(), grad_v);
-        }
-        if constexpr (kMakesGradOwned) {
+        };
+        const auto start_grad_owned = [&] {
           start_product<Start::kFromAccumulator>(rounded_grad_scores, streamed.tile().transposed(),
                                                  grad_owned);
-        }
+        };
+        // These orders of the products are the ones that fit the registers.
         if constexpr (kAddsGradQ) {
-          if constexpr (follows_a_step) {
-            finish_products<2>(grad_q_part);
-            grad_q.stage(grad_q_part);
-          }
-          grad_q.share(rounded_grad_scores, first_unit + walk.repeat, walk.column, queries);
-        }
-        if constexpr (kMakesGradV) {
-          finish_products<kMakesGradOwned ? 1 : 0>(grad_v);
+          [[maybe_unused]] Accumulator<kPanelChannels> grad_q_part;
+          grad_q.share(rounded_grad_scores, follows_a_step);
+          start_grad_v();
+          if constexpr (follows_a_step) grad_q.start(owned.tile(), grad_q_part);
+          start_grad_owned();
+          grad_q.open_parcel();
+          finish_products<1>(grad_v);
           streamed_value.release();
-        }
-        if constexpr (kMakesGradOwned) {
+          if constexpr (follows_a_step) grad_q.stage(grad_q_part);
+          grad_q.send_step(first_unit + walk.repeat, walk.column, queries);
           finish_products<0>(grad_owned);
           streamed.release();
+        } else {
+          if constexpr (kMakesGradOwned) start_grad_owned();
+          if constexpr (kMakesGradV) start_grad_v();
+          if constexpr (kMakesGradOwned) {
+            finish_products<kMakesGradV ? 1 : 0>(grad_owned);
+            streamed.release();
+          }
+          if constexpr (kMakesGradV) {
+            finish_products<0>(grad_v);
+            streamed_value.release();
+          }
         }
         walk.advance(kColumns, scheduler.repeats<kOwner>());
       };

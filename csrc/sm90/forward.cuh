@@ -20,7 +20,7 @@ struct Forward {
 
   static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns;
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
-  static constexpr int kGroups = kRows / kGroupRows;
+  static constexpr int kGroups = kRows / kGroupRows, kAssistants = 0;
   static_assert(kTiling.owned_stages <= WorkQueue::kMaxStages);
 
   struct Shared {
@@ -106,7 +106,8 @@ struct Forward {
       if (walk.last()) q.release();
       if (is_partial(walk, kColumns, full)) {
         const Work& work = shared.queue[count];
-        sign_and_hide(scores, scale, work.visibility, work.first_row + warp * kWarpRows, walk.column);
+        sign_and_hide(scores, scale, work.visibility, work.first_row + warp * kWarpRows,
+                      walk.column);
       }
       walk.advance(kColumns);
     };
@@ -169,8 +170,8 @@ struct Forward {
       const int row = first_row + lane_row(r);
       const bool is_padding = row >= work.visibility.rows;
       if (is_padding) totals.inverse_sum[r] = 0;
-      cutlass::arch::global_store<float, sizeof(float)>(is_padding ? -INFINITY : totals.lse[r],
-                                                        lse + row, quad_lane() == 0 && row < queries);
+      cutlass::arch::global_store<float, sizeof(float)>(
+          is_padding ? -INFINITY : totals.lse[r], lse + row, quad_lane() == 0 && row < queries);
     }
     // Rows that see nothing are zero even if a hidden value was not finite.
     if (__any_sync(kWholeWarp, totals.inverse_sum[0] == 0 || totals.inverse_sum[1] == 0)) {

@@ -159,8 +159,8 @@ inline constexpr int kMaxSharedBytes = 227 * 1024;
 template <class Block>
 inline constexpr int kBlockThreads = (Block::kGroups + 1) * kGroupThreads;
 
-/// A block is one producer warpgroup, of which one thread works, and a consumer warpgroup per 64
-/// rows. `Block` has `Shared`, `Arguments`, `kGroups`, `produce` and `consume`.
+/// A block is one producer warpgroup, and `kGroups` warpgroups of 64 rows that `consume`. In the
+/// first, one thread runs `produce`, and `kAssistants` threads in other warps run `assist`.
 template <class Block>
 __global__ void __launch_bounds__(kBlockThreads<Block>, 1)
     specialised_kernel(const __grid_constant__ typename Block::Arguments arguments) {
@@ -179,7 +179,11 @@ __global__ void __launch_bounds__(kBlockThreads<Block>, 1)
   const int warp = cutlass::canonical_warp_idx_sync();
   if (warp < kGroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    if (warp == 0 && cute::elect_one_sync()) Block::produce(arguments, shared);
+    if (warp == 0) {
+      if (cute::elect_one_sync()) Block::produce(arguments, shared);
+    } else if constexpr (Block::kAssistants > 0) {
+      if (warp <= Block::kAssistants && cute::elect_one_sync()) Block::assist(shared, warp - 1);
+    }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     Block::consume(arguments, shared, warp - kGroupWarps);

@@ -46,7 +46,8 @@ Status make_tensor_map(const Problem& problem, const InputTensor& tensor, int bo
   if (tensor.has_lengths) {  // See `TensorMap`.
     const cuuint64_t row_bytes = strides[0], item_bytes = strides[2];
     const cuuint64_t unit = std::max<cuuint64_t>(std::gcd(row_bytes, item_bytes), 16);
-    const cuuint64_t units = ((problem.batch - 1) * item_bytes + tensor.rows * row_bytes) / unit + 1;
+    const cuuint64_t units =
+        ((problem.batch - 1) * item_bytes + tensor.rows * row_bytes) / unit + 1;
     if (units > INT_MAX) return unsupported("with lengths, these strides may span only 32 GB");
     map.item_step = static_cast<int>(item_bytes / unit);
     map.row_step = static_cast<int>(row_bytes / unit);
@@ -59,12 +60,13 @@ Status make_tensor_map(const Problem& problem, const InputTensor& tensor, int bo
 
   const cuuint32_t box[kRank] = {kPanelChannels, cuuint32_t(box_rows), 1, 1, 1};
   const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
-  const CUresult result = encode(&map.descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank,
-                                 const_cast<void*>(tensor.view.data), sizes, strides, box, steps,
-                                 CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
-                                 CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  const CUresult result = encode(
+      &map.descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(tensor.view.data),
+      sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
-    return {Status::Code::kCudaError, "cuTensorMapEncodeTiled gave error " + std::to_string(result)};
+    return {Status::Code::kCudaError,
+            "cuTensorMapEncodeTiled gave error " + std::to_string(result)};
   }
   return {};
 }

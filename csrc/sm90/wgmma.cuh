@@ -22,8 +22,9 @@ struct alignas(1024) Tile {
   /// As (row, channel), for products that sum over channels.
   CUTLASS_DEVICE auto view() {
     using namespace cute;
-    return make_tensor(make_smem_ptr(panels[0]), tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{},
-                                                               Shape<Int<kRows>, Int<kChannels>>{}));
+    return make_tensor(
+        make_smem_ptr(panels[0]),
+        tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, Shape<Int<kRows>, Int<kChannels>>{}));
   }
 
   /// The 64 rows of warpgroup `group`.
