@@ -11,17 +11,32 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-KERNEL_BUILD_TOOLS = ["cmake>=3.25", "ninja", "nvidia-cutlass==4.2.0.0", "pybind11>=2.12"]
+KERNEL_BUILD_TOOLS = ["cmake>=3.26", "ninja", "nvidia-cutlass==4.2.0.0", "pybind11>=2.12"]
 
 
-def targets() -> str:
+def requested_capabilities() -> str:
     """The compute capabilities that were asked for, or else those of the visible GPUs."""
     if "TORCH_CUDA_ARCH_LIST" in os.environ:
         return os.environ["TORCH_CUDA_ARCH_LIST"]
     if not shutil.which("nvidia-smi"):
         return ""
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
-    return subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    result = subprocess.run(query, capture_output=True, text=True, check=False)
+    return result.stdout if result.returncode == 0 else ""
+
+
+def cuda_architectures() -> list[str]:
+    """The same in CMake's notation."""
+    architectures = []
+    for entry in requested_capabilities().replace(";", " ").split():
+        match = re.fullmatch(r"(\d+)\.(\d)[af]?(\+PTX)?", entry)
+        if not match:
+            sys.exit(f"TORCH_CUDA_ARCH_LIST takes entries such as 8.6 or 8.0+PTX, got {entry!r}")
+        major, minor, with_ptx = match.groups()
+        architectures.append(f"{major}{minor}-real")
+        if with_ptx:
+            architectures.append(f"{major}{minor}-virtual")
+    return list(dict.fromkeys(architectures))
 
 
 def find_nvcc() -> str:
@@ -30,8 +45,9 @@ def find_nvcc() -> str:
     nvcc = nvcc or shutil.which("/usr/local/cuda/bin/nvcc")
     if not nvcc:
         sys.exit(
-            "fused_mha needs nvcc (CUDA 12.5 or newer) to build kernels for this GPU. Put it on "
-            "PATH or set CUDA_HOME, or set TORCH_CUDA_ARCH_LIST='' to install without kernels."
+            "fused_mha needs nvcc to build kernels for this GPU: CUDA 12.5 or newer, and below 13 "
+            "for a GPU before SM 75. Put it on PATH or set CUDA_HOME, or set "
+            "TORCH_CUDA_ARCH_LIST='' to install without kernels."
         )
     return nvcc
 
@@ -41,12 +57,14 @@ class CMakeBuild(build_ext):
         import pybind11  # noqa: PLC0415 - installed only when there are kernels to build
 
         settings = {
-            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_CUDA_ARCHITECTURES": ";".join(cuda_architectures()),
             "CMAKE_CUDA_COMPILER": find_nvcc(),
             "CMAKE_LIBRARY_OUTPUT_DIRECTORY": Path(self.get_ext_fullpath(ext.name))
             .resolve()
             .parent,
             "FUSED_MHA_KERNELS": os.environ.get("FUSED_MHA_KERNELS", "."),
+            "FUSED_MHA_PRESET": os.environ.get("FUSED_MHA_PRESET", "release"),
+            "FUSED_MHA_PYTHON": "ON",
             "Python_EXECUTABLE": sys.executable,
             "pybind11_DIR": pybind11.get_cmake_dir(),
         }
@@ -56,7 +74,7 @@ class CMakeBuild(build_ext):
         self.spawn(["cmake", "--build", self.build_temp])
 
 
-if re.search(r"\b(9\.0|Hopper)", targets()):
+if cuda_architectures():
     setup(
         ext_modules=[Extension("fused_mha._C", sources=[])],
         cmdclass={"build_ext": CMakeBuild},

@@ -59,15 +59,26 @@ py::tuple describe_plan(const Problem& problem, Direction direction, int multipr
     return py::make_tuple(status.message, 0, py::list());
   check(status);
   py::list launches;
-  for (const auto& [kernel, partition, blocks] : plan.launches) {
-    const Tiling& tiling = kernel->tiling;
+  for (const Launch& launch : plan.launches) {
+    const Kernel& kernel = *launch.kernel;
+    const Tiling& tiling = kernel.tiling;
     const bool owns_keys = tiling.owner() == Owner::kKeys;
-    launches.append(py::dict(
-        "kernel"_a = kernel->name, "query_tile"_a = owns_keys ? tiling.columns : tiling.rows,
-        "key_tile"_a = owns_keys ? tiling.rows : tiling.columns, "splits"_a = partition.splits,
-        "blocks"_a = blocks, "shared_bytes"_a = kernel->shared_bytes));
+    launches.append(py::dict("kernel"_a = kernel.name,
+                             "query_tile"_a = owns_keys ? tiling.columns : tiling.rows,
+                             "key_tile"_a = owns_keys ? tiling.rows : tiling.columns,
+                             "splits"_a = launch.partition.splits, "blocks"_a = launch.blocks,
+                             "shared_bytes"_a = kernel.code.shared_bytes,
+                             "is_built"_a = kernel.function(problem.dtype) != nullptr));
   }
   return py::make_tuple(py::none(), plan.workspace_bytes, launches);
+}
+
+/// Why `device` cannot run this build's kernels for `arch` and `dtype`, if it cannot.
+std::optional<std::string> missing_code(int device, int arch, DType dtype) {
+  const Status status = runs_on(device, arch, dtype);
+  if (status.code == Status::Code::kUnsupported) return status.message;
+  check(status);
+  return std::nullopt;
 }
 
 }  // namespace
@@ -96,6 +107,7 @@ PYBIND11_MODULE(_C, module) {
            "window_right"_a, "query_position"_a, "key_position"_a, "deterministic"_a);
 
   module.def("plan", &describe_plan);
+  module.def("missing_code", &missing_code);
 
   py::class_<Params>(module, "Params")
       .def(py::init(&make_params))

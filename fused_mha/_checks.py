@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ._problem import OPEN, Operands, Options
+from .arch import chosen_arch
 
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INDICES = (torch.int32, torch.int64)
@@ -91,6 +92,8 @@ def op_keywords(
     if softcap is not None:
         keywords["softcap"] = _number("softcap", softcap)
     keywords["dropout_p"] = _number("dropout_p", dropout_p)
+    if arch := chosen_arch():  # Read here too, where compile sees it and guards on it.
+        keywords["arch"] = arch
     return keywords
 
 
@@ -188,6 +191,7 @@ def _options(
     scale: float | None,
     softcap: float,
     dropout_p: float,
+    arch: int,
 ) -> Options:
     if scale is None:
         if q.shape[-1] == 0:
@@ -203,7 +207,9 @@ def _options(
     left, right = _pair("window", window, "(left, right)")
     if left < OPEN or right < OPEN:
         raise ValueError(f"window sides must be at least 0, or -1 for open, got {(left, right)}")
-    return Options(scale, top_left, left, 0 if causal or top_left else right, softcap, dropout_p)
+    return Options(
+        scale, top_left, left, 0 if causal or top_left else right, softcap, dropout_p, arch
+    )
 
 
 def describe(
@@ -225,12 +231,15 @@ def describe(
     alibi_slopes: Tensor | None = None,
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
+    arch: int = 0,
 ) -> tuple[Operands, Options]:
     """The problem behind the operator's arguments, still without a dropout seed."""
     q, k, v, bias = _autocast(q, k, v, bias)
     _check_qkv(q, k, v)
     window = (OPEN, OPEN) if window is None else window
-    options = _options(q, causal, top_left, window, scale, softcap or 0.0, dropout_p)
+    options = _options(
+        q, causal, top_left, window, scale, softcap or 0.0, dropout_p, arch or chosen_arch()
+    )
     _check_lengths("q_lengths", q_lengths, q)
     _check_lengths("kv_lengths", kv_lengths, q)
     if mask is not None and mask.is_floating_point():

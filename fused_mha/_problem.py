@@ -41,6 +41,7 @@ class Options(NamedTuple):
     window_right: int  # 0 for causal attention.
     softcap: float  # 0 for none.
     dropout_p: float
+    arch: int  # From `use_arch`, so that backward follows forward; 0 for the GPU's own.
 
 
 class Upstream(NamedTuple):

@@ -73,13 +73,13 @@ def explain(
         raise TypeError(f"arch must be an integer such as 90, got {type(arch).__name__}")
     options.pop("return_lse", None)
     operands, settings = describe(q, k, v, **op_keywords(**options))
-    if q.is_cuda:
-        gpu = gpu_of(q.get_device())
-        gpu = gpu if arch is None else gpu._replace(arch=arch)
-    elif arch is not None:
-        gpu = Gpu(arch, _H100_MULTIPROCESSORS)
+    if arch is None:
+        if reason := cuda.obstacle(operands, settings):
+            return Explanation("pytorch", reason)
+        gpu = gpu_of(q.get_device(), settings.arch)
     else:
-        return Explanation("pytorch", f"the kernels need an NVIDIA GPU, and q is on {q.device}")
+        size = gpu_of(q.get_device(), 0).multiprocessors if q.is_cuda else _H100_MULTIPROCESSORS
+        gpu = Gpu(arch, size)
 
     split = cuda.batch_split(operands)
     forward, backward = (make_plan(operands, settings, gpu, split, b) for b in (False, True))
@@ -94,7 +94,7 @@ def explain(
     elif not layout.input_address(out, split):
         copies.append("out in backward")
     return Explanation(
-        f"sm{gpu.arch}",
+        forward.launches[0].kernel.partition("_")[0],
         "its kernels take this dtype, these sizes and these options",
         forward.launches,
         backward.launches,

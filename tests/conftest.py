@@ -1,7 +1,13 @@
+from contextlib import nullcontext
+
 import pytest
 import torch
-from harness import needs_gpu
+from harness import needs_gpu, own_arch
 from hypothesis import HealthCheck, settings
+
+import fused_mha
+from fused_mha._backends.plan import _C
+from fused_mha.arch import chosen_arch
 
 settings.register_profile(
     "seeded",
@@ -12,7 +18,17 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
+
+def older_archs():
+    """Those that this GPU can stand in for, with the kernels of this build."""
+    if not torch.cuda.is_available() or _C is None or chosen_arch():
+        return []
+    archs = [arch for arch in (50, 70, 75, 80, 86) if arch < own_arch()]
+    return [arch for arch in archs if not _C.missing_code(0, arch, _C.DType.float16)]
+
+
+GPUS = [pytest.param(None, id="cuda", marks=needs_gpu)]
+GPUS += [pytest.param(arch, id=f"cuda_sm{arch}") for arch in older_archs()]
 
 
 @pytest.fixture(autouse=True)
@@ -27,9 +43,17 @@ def _returns_gpu_memory():
     torch.cuda.empty_cache()
 
 
-@pytest.fixture(params=DEVICES)
+@pytest.fixture(params=GPUS)
+def gpu(request):
+    with fused_mha.use_arch(request.param) if request.param else nullcontext():
+        yield "cuda"
+
+
+@pytest.fixture(params=["cpu", *GPUS])
 def device(request):
-    return request.param
+    is_older = isinstance(request.param, int)
+    with fused_mha.use_arch(request.param) if is_older else nullcontext():
+        yield "cpu" if request.param == "cpu" else "cuda"
 
 
 @pytest.fixture(params=["float16", "bfloat16", "float32"])

@@ -8,15 +8,29 @@ import pytest
 import torch
 
 import fused_mha
+from fused_mha.arch import chosen_arch
 
 HALVES = (torch.float16, torch.bfloat16)
 DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi_slopes", "sinks")
 TYPICAL_SUM = 16  # Of the products in a score, for inputs of size 1.
 WITH_KERNELS = {"causal", "window", "q_lengths", "kv_lengths", "scale"}
 
-HAS_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability() == (9, 0)
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-needs_hopper = pytest.mark.skipif(not HAS_HOPPER, reason="needs an SM 90 GPU")
+
+
+def own_arch():
+    major, minor = torch.cuda.get_device_capability()
+    return 10 * major + minor
+
+
+def kernel_family(dtype):
+    """Of the kernels that should serve `dtype` on the GPU."""
+    arch = chosen_arch() or own_arch()
+    if dtype in HALVES and arch >= 80:
+        return "sm90" if arch == 90 else "sm80"
+    if dtype == torch.float16 and arch >= 70:
+        return "sm75" if arch >= 75 else "sm70"
+    return "sm50"
 
 
 def make_qkv(
@@ -74,8 +88,8 @@ def expected_backend(q, k, v, options):
     sizes = (*q.shape, *k.shape, *v.shape)
     fits = min(sizes) > 0 and max(q.shape[-1], v.shape[-1]) <= 256
     given = {name for name, value in options.items() if value is not None}
-    on_kernels = q.is_cuda and HAS_HOPPER and q.dtype in HALVES and fits and given <= WITH_KERNELS
-    return "sm90" if on_kernels else "pytorch"
+    on_kernels = q.is_cuda and q.dtype != torch.float64 and fits and given <= WITH_KERNELS
+    return kernel_family(q.dtype) if on_kernels else "pytorch"
 
 
 def assert_close(name, got, exact, plain, dtype, cancelling=0):

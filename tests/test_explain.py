@@ -1,14 +1,12 @@
 """Plans, on meta tensors: they need a build with kernels, but no GPU."""
 
 import importlib.util
-import warnings
 
 import pytest
 import torch
 from harness import deterministic, make_qkv
 
 from fused_mha import explain
-from fused_mha._backends import cuda, plan
 
 needs_kernels = pytest.mark.skipif(
     not importlib.util.find_spec("fused_mha._C"), reason="needs a build with kernels"
@@ -56,15 +54,14 @@ def test_deterministic_backward_adds_nothing_out_of_order():
 @pytest.mark.parametrize(
     ("reason", "sizes", "options"),
     [
-        ("float32", {"dtype": torch.float32}, {}),
         ("float64", {"dtype": torch.float64}, {}),
         ("head sizes up to 256", {"value_size": 264}, {}),
-        ("a size is 0", {"keys": 0}, {}),
+        ("keys is 0", {"keys": 0}, {}),
         ("softcap", {}, {"softcap": 30}),
         ("dropout", {}, {"dropout_p": 0.1}),
         ("bias", {}, {"bias": torch.empty(8192, device="meta")}),
         ("segment_ids", {}, {"segment_ids": torch.empty(2, 8192, device="meta").int()}),
-        ("SM 80", {}, {"arch": 80}),
+        ("SM 37", {}, {"arch": 37}),
     ],
 )
 def test_says_why_the_pytorch_path_runs(reason, sizes, options):
@@ -88,11 +85,23 @@ def test_shows_only_the_copies_that_the_hardware_needs():
     assert copies(*meta_qkv(value_size=100)) == ("v", "out in backward")
 
 
-def test_a_build_without_kernels_warns_once_with_the_remedy(monkeypatch):
-    monkeypatch.setattr(plan, "_C", None)
-    gpu = plan.Gpu(90, multiprocessors=1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        assert not any(cuda._has_code(gpu) for _ in range(2))
-    (warning,) = caught
-    assert "TORCH_CUDA_ARCH_LIST=9.0 pip install" in str(warning.message)
+@needs_kernels
+@pytest.mark.parametrize(
+    ("arch", "kilobytes", "backends"),
+    [
+        (50, 48, "sm50 sm50 sm50"),
+        (61, 48, "sm50 sm50 sm50"),
+        (70, 96, "sm70 sm50 sm50"),
+        (75, 64, "sm75 sm50 sm50"),
+        (80, 163, "sm80 sm80 sm50"),
+        (89, 99, "sm80 sm80 sm50"),
+        (90, 227, "sm90 sm90 sm50"),
+        (120, 99, "sm80 sm80 sm50"),
+    ],
+)
+def test_any_build_plans_for_any_gpu(arch, kilobytes, backends):
+    dtypes = (torch.float16, torch.bfloat16, torch.float32)
+    explanations = [explain(*meta_qkv(dtype), arch=arch) for dtype in dtypes]
+    assert " ".join(e.backend for e in explanations) == backends
+    launches = [launch for e in explanations for launch in e.forward + e.backward]
+    assert max(launch.shared_bytes for launch in launches) <= kilobytes * 1024

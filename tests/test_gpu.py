@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import check, deterministic, evaluate, make_qkv, needs_gpu, needs_hopper, ours
+from harness import check, deterministic, evaluate, make_qkv, needs_gpu, ours
 
 import fused_mha
 
@@ -33,6 +33,7 @@ def captured(step):
     return graph, results
 
 
+@pytest.mark.usefixtures("gpu")
 def test_a_graph_follows_its_inputs(dtype):
     q, k, v = make_qkv("cuda", dtype, (40,), queries=300)
     lengths, grad_out = torch.full((40,), 300, device="cuda"), torch.randn_like(q)
@@ -97,7 +98,7 @@ def test_runs_on_the_device_of_the_inputs(half):
     assert torch.cuda.current_device() == 0
 
 
-@pytest.mark.parametrize("dtype", ["float16", "float32"])
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_a_bad_length_fails_a_device_assertion(dtype):
     program = (
         f"import torch, fused_mha; q = torch.ones(1, 8, 1, 64, dtype=torch.{dtype}).cuda();"
@@ -108,10 +109,10 @@ def test_a_bad_length_fails_a_device_assertion(dtype):
     assert any("Assertion" in line and "kv_lengths" in line for line in result.stderr.splitlines())
 
 
-@needs_hopper
 @pytest.mark.parametrize("size", [64, 128, 256])
+@pytest.mark.usefixtures("gpu")
 def test_forward_allocates_only_its_results(size):
-    q, k, v = (t.requires_grad_() for t in make_qkv("cuda", torch.bfloat16, (4,), 4096, size=size))
+    q, k, v = (t.requires_grad_() for t in make_qkv("cuda", torch.float16, (4,), 4096, size=size))
     peak, (out, lse) = peak_bytes(lambda: ours(q=q, k=k, v=v, causal=True))
     assert peak - out.nbytes - lse.nbytes < 1024
 
@@ -119,9 +120,9 @@ def test_forward_allocates_only_its_results(size):
 @pytest.mark.parametrize(
     ("dtype", "length", "repeatable"),
     [
-        pytest.param(torch.bfloat16, 2**17, False, marks=needs_hopper),
-        pytest.param(torch.bfloat16, 2**17, True, marks=needs_hopper),
-        (torch.float32, 2**15, False),
+        (torch.float16, 2**17, False),
+        (torch.float16, 2**17, True),
+        (torch.float64, 2**15, False),
     ],
     ids=str,
 )
@@ -147,10 +148,10 @@ def require_memory(gigabytes):
         pytest.skip(f"needs {gigabytes} GB of free GPU memory")
 
 
-@needs_hopper
+@pytest.mark.usefixtures("gpu")
 def test_tensors_past_two_billion_elements():
     require_memory(45)
-    x = torch.randn(2**13 + 1, 256, 8, 128, dtype=torch.bfloat16, device="cuda")
+    x = torch.randn(2**13 + 1, 256, 8, 128, dtype=torch.float16, device="cuda")
     with deterministic():
         got = evaluate(ours, {"q": x, "k": x, "v": x, "scale": 0.01}, x, None)
         last = x[-20:]

@@ -1,14 +1,14 @@
-"""The sm90 kernels at the edges of their tiles, and under every kind of plan."""
+"""The kernels at the edges of their tiles, and under every kind of plan."""
 
 import pytest
 import torch
-from harness import check, deterministic, evaluate, make_qkv, needs_hopper, ours, poison_padding
+from harness import check, deterministic, evaluate, make_qkv, ours, poison_padding
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fused_mha
 
-pytestmark = needs_hopper
+pytestmark = pytest.mark.usefixtures("gpu")
 
 HEAD_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]
 each_head_size = pytest.mark.parametrize("sizes", HEAD_SIZES, ids=str)
@@ -34,7 +34,7 @@ def test_random_problems(sizes, repeatable, data):
     queries, keys = data.draw(LENGTHS), data.draw(LENGTHS)
     batch, heads = pick((2,), (1,), (5,)), pick((2, 2), (1, 1), (6, 2), (5, 1))
     sizes = [size - pick(0, 0, 8, 27) for size in sizes]
-    dtype = pick(torch.bfloat16, torch.float16)
+    dtype = pick(torch.float16, torch.bfloat16, torch.float16, torch.float32)
     q, k, v = make_qkv("cuda", dtype, batch, queries, keys, *heads, *sizes)
     options = {"causal": pick(False, True, "top_left"), "scale": pick(None, None, 0.4, -0.1)}
     if pick(False, True):
@@ -58,7 +58,7 @@ def test_random_problems(sizes, repeatable, data):
 @pytest.mark.parametrize(("items", "length"), [(70, 200), (9, 900), (1, 2500)])
 def test_blocks_take_many_work_items(sizes, repeatable, options, items, length):
     q, k, v = make_qkv(
-        "cuda", torch.bfloat16, (items,), length, length, 8, 8 if items == 1 else 4, *sizes
+        "cuda", torch.float16, (items,), length, length, 8, 8 if items == 1 else 4, *sizes
     )
     with deterministic(repeatable):
         check(q, k, v, **options)
@@ -66,8 +66,8 @@ def test_blocks_take_many_work_items(sizes, repeatable, options, items, length):
 
 @each_head_size
 @each_route
-def test_many_items_of_uneven_length(half, sizes, repeatable):
-    q, k, v = make_qkv("cuda", half, (100,), 300, 500, 4, 2, *sizes)
+def test_many_items_of_uneven_length(dtype, sizes, repeatable):
+    q, k, v = make_qkv("cuda", dtype, (100,), 300, 500, 4, 2, *sizes)
     q_lengths, kv_lengths = (
         torch.randint(-50, n, (100,), device="cuda").relu() for n in (301, 501)
     )

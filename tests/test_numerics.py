@@ -51,9 +51,10 @@ def test_scale_may_be_zero_or_negative(device, dtype, scale, causal):
 
 
 @pytest.mark.parametrize("precision", ["high", "medium"])
-def test_float32_ignores_the_matmul_precision(device, precision):
+@pytest.mark.parametrize("softcap", [None, 30])
+def test_float32_ignores_the_matmul_precision(device, precision, softcap):
     q, k, v = make_qkv(device, torch.float32, queries=200, size=64)
-    arguments, grad_out = {"q": q, "k": k, "v": v}, torch.randn_like(q)
+    arguments, grad_out = {"q": q, "k": k, "v": v, "softcap": softcap}, torch.randn_like(q)
     strict = evaluate(ours, arguments, grad_out, None)
     torch.set_float32_matmul_precision(precision)
     try:
@@ -74,5 +75,5 @@ def test_infinity_in_a_visible_key_shows(device, dtype):
 
 @pytest.mark.parametrize("size", [1, 24, 72, 96, 100, 160, 256, 257, 512, 513])
 @pytest.mark.parametrize("value_size", [None, 40])
-def test_head_sizes(device, half, size, value_size):
-    check(*make_qkv(device, half, (1,), queries=70, heads=2, size=size, value_size=value_size))
+def test_head_sizes(device, dtype, size, value_size):
+    check(*make_qkv(device, dtype, (1,), queries=70, heads=2, size=size, value_size=value_size))

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import HAS_HOPPER
 
 from fused_mha.bench.__main__ import main as bench
 from fused_mha.bench.cases import parse_case
@@ -47,7 +46,7 @@ def test_bench_gives_no_time_to_a_wrong_or_refusing_peer(device):
         (["llama"], "there are: dense, llama_8k"),
         (["--shape", "2,8,4"], "four positive sizes"),
         (["--shape", "2,8,4/3,8"], "multiple"),
-        (["dense", "--causal"], "need --shape"),
+        (["dense", "--causal"], "needs --shape"),
         (["--skip", "flex"], "no peer 'flex'"),
     ],
 )
@@ -60,7 +59,7 @@ def test_bench_names_a_bad_argument(arguments, message, capsys):
 def test_the_example_learns_as_pytorch_does():
     command = [sys.executable, ROOT / "examples" / "train_gpt.py", "--steps", "30", "--batch", "2"]
     output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    assert f"attention runs on {'sm90' if HAS_HOPPER else 'pytorch'}" in output
+    assert f"attention runs on {'sm' if torch.cuda.is_available() else 'pytorch'}" in output
     rows = re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", output, re.MULTILINE)
     ours, theirs = ([float(loss) for loss in column] for column in zip(*rows, strict=True))
     assert ours[-1] < ours[0] - 1

@@ -15,7 +15,7 @@ CUTLASS_HOST_DEVICE Element* row_address(const View<Pointer>& view, int outer, i
          row * s.row;
 }
 
-/// A 16-bit result tensor.
+/// A result tensor.
 struct Destination {
   Output view;
   int rows = 0, channels = 0;
@@ -30,7 +30,7 @@ struct RowStatistics {
   int padded_rows = 0;
 };
 
-/// Float32 sums on their way to a 16-bit gradient, as `[split, item * heads + head, row block,
+/// Float32 sums on their way to a gradient, as `[split, item * heads + head, row block,
 /// channel block]`. A block is one warp's 16 x 64 accumulator in register order, four floats per
 /// lane at a time, so that it moves without bank conflicts and in whole cache lines.
 struct PartialSums {
@@ -39,14 +39,16 @@ struct PartialSums {
 
   float* data = nullptr;
   int splits = 0, units = 0, row_blocks = 0, channel_blocks = 0;
+  bool atomic = false;  ///< One float per lane at a time instead, as `atomicAdd` moves them.
 
   CUTLASS_HOST_DEVICE int64_t floats_per_split() const {
     return int64_t{units} * row_blocks * channel_blocks * kBlockFloats;
   }
 
-  CUTLASS_HOST_DEVICE float* block(int split, int unit, int row, int channel_block = 0) const {
+  /// Where the accumulator that starts at `(row, channel)` belongs.
+  CUTLASS_HOST_DEVICE float* at(int split, int unit, int row, int channel) const {
     const int64_t row_block = (int64_t{split} * units + unit) * row_blocks + row / kBlockRows;
-    return data + (row_block * channel_blocks + channel_block) * kBlockFloats;
+    return data + row_block * channel_blocks * kBlockFloats + channel * kBlockRows;
   }
 };
 

@@ -16,8 +16,32 @@ inline constexpr unsigned kWholeWarp = 0xffffffff;
 inline constexpr int kWarpRows = 16;
 inline constexpr int kLaneRows = 2;
 
-CUTLASS_DEVICE int lane_index() { return threadIdx.x % 32; }
-CUTLASS_DEVICE int quad_lane() { return threadIdx.x % 4; }
+/// How far apart the threads of a quad are. A source file may set this for its kernel.
+#if FUSED_MHA_SPREAD_QUADS
+constexpr int kQuadStride = 2;
+#else
+constexpr int kQuadStride = 1;
+#endif
+
+CUTLASS_DEVICE int quad_lane() { return threadIdx.x / kQuadStride % 4; }
+
+/// A thread's lane in this layout, which is its lane in the warp unless quads are spread.
+CUTLASS_DEVICE int lane_index() {
+  if constexpr (kQuadStride == 1) return threadIdx.x % 32;
+  return quad_lane() + threadIdx.x % 2 * 4 + threadIdx.x % 32 / 8 * 8;
+}
+
+template <class T>
+CUTLASS_DEVICE T quad_exchange(T value, int distance) {
+  return __shfl_xor_sync(kWholeWarp, value, distance * kQuadStride);
+}
+
+/// Calls `body(0)` to `body(kCount - 1)`, with indices that the compiler knows.
+template <int kCount, class Body>
+CUTLASS_DEVICE void unroll(Body body) {
+  CUTLASS_PRAGMA_UNROLL
+  for (int i = 0; i < kCount; ++i) body(i);
+}
 
 /// Where this lane's row `r` is among the warp's 16.
 CUTLASS_DEVICE int lane_row(int r) { return lane_index() / 4 + 8 * r; }
@@ -48,8 +72,8 @@ CUTLASS_DEVICE auto by_row(Fragment& fragment) {
 
 template <class Op>
 CUTLASS_DEVICE float quad_reduce(float value, Op op) {
-  value = op(value, __shfl_xor_sync(kWholeWarp, value, 1));
-  return op(value, __shfl_xor_sync(kWholeWarp, value, 2));
+  value = op(value, quad_exchange(value, 1));
+  return op(value, quad_exchange(value, 2));
 }
 
 /// Reduces this lane's share of row `r`, in two chains so that each hides the other's latency.
@@ -89,10 +113,13 @@ CUTLASS_DEVICE uint32_t pack(float low, float high) {
 /// Rounds an accumulator into the left operand of the next product; no value changes lanes.
 template <class Fragment, class Rounded>
 CUTLASS_DEVICE void to_operand(const Fragment& fragment, Rounded& operand) {
-  auto words = cute::recast<uint32_t>(operand);
-  CUTLASS_PRAGMA_UNROLL
-  for (int i = 0; i < cute::size(words); ++i) {
-    words(i) = pack<typename Rounded::value_type>(fragment(2 * i), fragment(2 * i + 1));
+  using Element = typename Rounded::value_type;
+  if constexpr (std::is_same_v<Element, float>) {
+    unroll<kColumnsOf<Fragment> / 2>([&](int i) { operand(i) = fragment(i); });
+  } else {
+    auto words = cute::recast<uint32_t>(operand);
+    unroll<kColumnsOf<Fragment> / 4>(
+        [&](int i) { words(i) = pack<Element>(fragment(2 * i), fragment(2 * i + 1)); });
   }
 }
 

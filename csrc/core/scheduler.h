@@ -1,4 +1,4 @@
-// Cuts a problem into work items, and orders them for persistent blocks.
+// Cuts a problem into work items, and orders them.
 //
 // A unit is one (item, head, split); a work item is one tile of a unit's rows. Units run one after
 // another, so that blocks in flight share their streamed operands in L2. Only the last
@@ -67,6 +67,12 @@ class Scheduler {
   template <Owner kOwner>
   CUTLASS_HOST_DEVICE int repeats() const {
     return kOwner == Owner::kKeys ? group_.divisor : 1;
+  }
+
+  /// The index of a query head in backward's statistics and in the sums of dQ.
+  template <Owner kOwner>
+  CUTLASS_HOST_DEVICE int query_unit(int item, int head) const {
+    return item * heads() * repeats<kOwner>() + head;
   }
 
   template <Owner kOwner, int kRows, int kColumns>

@@ -81,7 +81,7 @@ __global__ void __launch_bounds__(kThreads) prepare_backward_kernel(PrepareBackw
   const int length = a.sequences.query_count(item);
 
   // Eight lanes read a row in 16-byte runs, so a warp reads four rows at a time.
-  constexpr int kRowLanes = 8, kRun = 8, kPasses = kWarpRows * kRowLanes / 32;
+  constexpr int kRowLanes = 8, kRun = 16 / sizeof(Element), kPasses = kWarpRows * kRowLanes / 32;
   using Run = cutlass::AlignedArray<Element, kRun>;
   const int part = lane_index() % kRowLanes;
   const int first_row = corner.row + lane_index() / kRowLanes * kPasses;
@@ -139,7 +139,8 @@ __global__ void __launch_bounds__(kThreads) prepare_backward_kernel(PrepareBackw
     Accumulator<PartialSums::kBlockChannels> zeros;
     cute::clear(zeros);
     for (int block = 0; block < a.grad_q_sums.channel_blocks; ++block) {
-      store_blocks(zeros, a.grad_q_sums.block(0, unit, corner.row, block));
+      store_blocks(zeros,
+                   a.grad_q_sums.at(0, unit, corner.row, block * PartialSums::kBlockChannels));
     }
   }
 }
@@ -152,12 +153,24 @@ __global__ void __launch_bounds__(kThreads)
   for (int block = 0; block < sums.channel_blocks; ++block) {
     Accumulator<PartialSums::kBlockChannels> total;
     cute::clear(total);
-    for (int split = 0; split < sums.splits; ++split) {
-      add_blocks(total, sums.block(split, unit, corner.row, block));
-    }
     corner.channel = block * PartialSums::kBlockChannels;
+    if (sums.atomic) {
+      load_atomic_sums(total, sums.at(0, unit, corner.row, corner.channel));
+    } else {
+      for (int split = 0; split < sums.splits; ++split) {
+        add_blocks(total, sums.at(split, unit, corner.row, corner.channel));
+      }
+    }
     store_rows<Element>(total, {factor, factor}, destination, corner);
   }
+}
+
+/// Calls `choose` with a value of the element type.
+template <class Choose>
+auto for_dtype(DType dtype, Choose choose) {
+  return dtype == DType::kFloat16    ? choose(cutlass::half_t{})
+         : dtype == DType::kBFloat16 ? choose(cutlass::bfloat16_t{})
+                                     : choose(float{});
 }
 
 template <class... Arguments>
@@ -181,21 +194,21 @@ cudaError_t prepare_backward(const Params& params, const RowStatistics& statisti
   const Problem& problem = params.problem;
   const RowBlocks blocks(problem, static_cast<int>(problem.outer * problem.batch * problem.heads),
                          statistics.padded_rows / kWarpRows);
-  return launch(problem.dtype == DType::kFloat16 ? prepare_backward_kernel<cutlass::half_t>
-                                                 : prepare_backward_kernel<cutlass::bfloat16_t>,
-                blocks.grid(), params,
-                PrepareBackward{blocks, Sequences(problem, params.q_lengths, params.kv_lengths),
-                                Input{params.out.data, params.out.strides}, params.grad_out,
-                                static_cast<int>(problem.value_size), params.lse, params.grad_lse,
-                                statistics, counters, counter_count, grad_q_sums});
+  return launch(
+      for_dtype(problem.dtype, [](auto x) { return &prepare_backward_kernel<decltype(x)>; }),
+      blocks.grid(), params,
+      PrepareBackward{blocks, Sequences(problem, params.q_lengths, params.kv_lengths),
+                      Input{params.out.data, params.out.strides}, params.grad_out,
+                      static_cast<int>(problem.value_size), params.lse, params.grad_lse, statistics,
+                      counters, counter_count, grad_q_sums});
 }
 
 cudaError_t round_sums(const Params& params, const PartialSums& sums, float factor,
                        const Destination& destination) {
   const RowBlocks blocks(params.problem, sums.units, sums.row_blocks);
-  return launch(params.problem.dtype == DType::kFloat16 ? round_sums_kernel<cutlass::half_t>
-                                                        : round_sums_kernel<cutlass::bfloat16_t>,
-                blocks.grid(), params, blocks, sums, factor, destination);
+  return launch(
+      for_dtype(params.problem.dtype, [](auto x) { return &round_sums_kernel<decltype(x)>; }),
+      blocks.grid(), params, blocks, sums, factor, destination);
 }
 
 }  // namespace fused_mha

@@ -22,7 +22,7 @@ struct RowTotals {
   PerRow<float> lse;
 };
 
-/// Turns one tile of scores after another into 16-bit weights, relative to a reference score.
+/// Turns one tile of scores after another into weights, relative to a reference score.
 ///
 /// Any score of a row can be its reference, as long as no weight overflows. So only the first tile
 /// is searched for its maximum. Later tiles are weighed against the reference as it stands, and
@@ -35,6 +35,13 @@ class OnlineSoftmax {
     set_reference({row_max(scores, 0), row_max(scores, 1)}, scale);
   }
 
+  /// Starts new rows with no tile. `weigh_next` then takes all of them.
+  CUTLASS_DEVICE void begin_empty() {
+    reference_.fill(-INFINITY);
+    sum_.fill(0);
+    careful_ = true;
+  }
+
   template <class Scores, class Weights>
   CUTLASS_DEVICE void weigh_first(Scores& scores, Weights& weights, const Scale& scale) {
     sum_ = careful_ ? weigh_carefully(scores, weights, scale) : weigh(scores, weights, scale);
@@ -44,7 +51,8 @@ class OnlineSoftmax {
   template <class Scores, class Weights, class Fragment>
   CUTLASS_DEVICE void weigh_next(Scores& scores, Weights& weights, Fragment& output,
                                  const Scale& scale) {
-    PerRow<float> tile_sum = weigh(scores, weights, scale);
+    PerRow<float> tile_sum{};
+    if (!careful_) tile_sum = weigh(scores, weights, scale);
     if (__any_sync(kWholeWarp, careful_ || tile_sum[0] + tile_sum[1] > kMaxLaneSum)) {
       PerRow<float> reference, factor;
       CUTLASS_PRAGMA_UNROLL
@@ -114,8 +122,8 @@ class OnlineSoftmax {
   CUTLASS_DEVICE static PerRow<float> exponentiate(Scores& scores, Weights& weights,
                                                    Exponent exponent) {
     Accumulator<kColumnsOf<Scores>> powers;
-    cute::copy(scores, powers);
-    map_elements(powers, [&](float score, int r, int) { return fast_exp2(exponent(score, r)); });
+    map_elements(powers,
+                 [&](float, int r, int c) { return fast_exp2(exponent(by_row(scores)(r, c), r)); });
     to_operand(powers, weights);
     const cutlass::plus<float> add;
     return {lane_reduce(powers, 0, add), lane_reduce(powers, 1, add)};
@@ -172,6 +180,14 @@ CUTLASS_DEVICE void sign_and_hide(Scores& scores, const Scale& scale, const Visi
 CUTLASS_DEVICE Span full_span(const Scale& scale, const Visibility& visibility, int first_row,
                               int count) {
   return scale.sign == 1 ? visibility.seen_by_all(first_row, count) : Span{0, 0};
+}
+
+/// The same for backward, which masks padding rows too: their probabilities may overflow.
+CUTLASS_DEVICE Span full_span_of_real_rows(const Scale& scale, const Visibility& visibility,
+                                           int first_row, int count) {
+  Span full = full_span(scale, visibility, first_row, count);
+  if (first_row + count > visibility.rows) full.end = 0;
+  return full;
 }
 
 }  // namespace fused_mha

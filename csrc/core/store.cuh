@@ -17,7 +17,7 @@ CUTLASS_DEVICE void quad_transpose(uint32_t (&words)[4]) {
     for (int low = 0; low < 4; ++low) {
       if (low & distance) continue;
       const int high = low + distance;
-      const uint32_t got = __shfl_xor_sync(kWholeWarp, upper ? words[low] : words[high], distance);
+      const uint32_t got = quad_exchange(upper ? words[low] : words[high], distance);
       words[low] = upper ? got : words[low];
       words[high] = upper ? words[high] : got;
     }
@@ -29,12 +29,39 @@ struct Corner {
   int outer, batch, head, row, channel;
 };
 
-/// Stores `factor * fragment`, rounded.
+/// `store_rows` takes a multiple of so many columns.
+inline constexpr int kStoreColumns = 32;
+
+template <class Fragment>
+CUTLASS_DEVICE void store_float_rows(Fragment& fragment, PerRow<float> factor,
+                                     const Destination& to, Corner corner) {
+  auto values = by_row(fragment);
+  const int first_channel = corner.channel + 2 * quad_lane();
+  const int64_t step = to.view.strides.channel;
+  unroll<kLaneRows>([&](int r) {
+    const int row = corner.row + lane_row(r);
+    const int channels = row < to.rows ? to.channels - first_channel : 0;
+    float* const start = row_address<float>(to.view, corner.outer, corner.batch, corner.head, row) +
+                         first_channel * step;
+    if (to.aligned) {
+      unroll<kColumnsOf<Fragment> / 8>([&](int i) {
+        const float2 pair = {values(r, 2 * i) * factor[r], values(r, 2 * i + 1) * factor[r]};
+        if (8 * i < channels) reinterpret_cast<float2*>(start)[4 * i] = pair;
+      });
+    } else {
+      unroll<kColumnsOf<Fragment> / 4>([&](int c) {
+        const int channel = c / 2 * 8 + c % 2;
+        if (channel < channels) start[channel * step] = values(r, c) * factor[r];
+      });
+    }
+  });
+}
+
 template <class Element, class Fragment>
-CUTLASS_DEVICE void store_rows(Fragment& fragment, PerRow<float> factor, const Destination& to,
-                               Corner corner) {
+CUTLASS_DEVICE void store_rounded_rows(Fragment& fragment, PerRow<float> factor,
+                                       const Destination& to, Corner corner) {
   // After the transposition a lane holds a run of 8 adjacent channels out of every 32.
-  constexpr int kRuns = kColumnsOf<Fragment> / 32;
+  constexpr int kRuns = kColumnsOf<Fragment> / kStoreColumns;
   auto values = by_row(fragment);
   const int first_channel = corner.channel + 8 * quad_lane();
   const int64_t step = to.view.strides.channel;
@@ -83,6 +110,17 @@ CUTLASS_DEVICE void store_rows(Fragment& fragment, PerRow<float> factor, const D
   __syncwarp();
 }
 
+/// Stores `factor * fragment` as `Element`.
+template <class Element, class Fragment>
+CUTLASS_DEVICE void store_rows(Fragment& fragment, PerRow<float> factor, const Destination& to,
+                               Corner corner) {
+  if constexpr (std::is_same_v<Element, float>) {
+    store_float_rows(fragment, factor, to, corner);
+  } else {
+    store_rounded_rows<Element>(fragment, factor, to, corner);
+  }
+}
+
 /// Stores an accumulator as consecutive blocks of `PartialSums`.
 template <class Fragment>
 CUTLASS_DEVICE void store_blocks(const Fragment& fragment, float* blocks) {
@@ -104,6 +142,22 @@ CUTLASS_DEVICE void add_blocks(Fragment& fragment, const float* blocks) {
     fragment(i + 2) += four.z;
     fragment(i + 3) += four.w;
   }
+}
+
+/// Adds an accumulator to `PartialSums` that are `atomic`.
+template <class Fragment>
+CUTLASS_DEVICE void add_atomically(const Fragment& fragment, float* blocks) {
+  float* own = blocks + lane_index();
+  asm volatile("" : "+l"(own));  // Or each addition works out its own 64-bit address.
+  __builtin_assume(__isGlobal(own));
+  unroll<kColumnsOf<Fragment> / 2>([&](int i) { atomicAdd(own + 32 * i, fragment(i)); });
+}
+
+/// Reads what `add_atomically` added.
+template <class Fragment>
+CUTLASS_DEVICE void load_atomic_sums(Fragment& fragment, const float* blocks) {
+  unroll<kColumnsOf<Fragment> / 2>(
+      [&](int i) { fragment(i) = __ldcs(blocks + lane_index() + 32 * i); });
 }
 
 }  // namespace fused_mha

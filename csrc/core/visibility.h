@@ -74,9 +74,9 @@ struct Visibility {
   }
 };
 
-/// Whether the walk's current tile reaches outside `full`, and so needs per-element masking.
-CUTLASS_HOST_DEVICE bool is_partial(const TileWalk& walk, int tile_columns, Span full) {
-  return walk.column < full.begin || walk.column + tile_columns > full.end;
+/// Whether the tile at `column` reaches outside `full`, and so needs per-element masking.
+CUTLASS_HOST_DEVICE bool is_partial(int column, int tile_columns, Span full) {
+  return column < full.begin || column + tile_columns > full.end;
 }
 
 }  // namespace fused_mha

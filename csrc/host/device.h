@@ -5,21 +5,28 @@
 
 namespace fused_mha {
 
-/// The facts to plan by: those of `device`, with `arch` in place of its own unless that is 0.
-Status device_facts(int device, int arch, DeviceFacts& facts);
-
 /// Makes a device current for a scope.
-class DeviceGuard {
+class DeviceScope {
  public:
-  DeviceGuard() = default;
-  DeviceGuard(const DeviceGuard&) = delete;
-  DeviceGuard& operator=(const DeviceGuard&) = delete;
-  ~DeviceGuard();
+  DeviceScope() = default;
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+  ~DeviceScope();
 
+  /// A negative `device` means the current one.
   Status enter(int device);
 
+  /// The facts to plan by, with `arch` in place of the device's own unless that is 0.
+  Status facts(int arch, DeviceFacts& facts) const;
+
  private:
-  int previous_ = -1;
+  int device_ = -1, previous_ = -1;
 };
+
+/// Readies `kernel` for a launch on the current device, or says why this build cannot.
+Status load_kernel(const Kernel& kernel, DType dtype);
+
+/// Whether `device` can run this build's kernels for `arch` and `dtype`.
+Status runs_on(int device, int arch, DType dtype);
 
 }  // namespace fused_mha

@@ -1,9 +1,11 @@
 // One row of `kernels.txt`, as the kernels and the plan see it.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "core/scheduler.h"
+#include "host/families.h"
 
 namespace fused_mha {
 
@@ -14,8 +16,6 @@ struct Tiling {
   Pass pass;
   int head_size, value_size;  ///< The largest that the kernel takes.
   int rows, columns;          ///< A block owns `rows`, and streams `columns` at a time.
-  /// Pipeline depths: of Q or K and of dO or V, for the owned side and for the streamed side.
-  int owned_stages, owned_value_stages, streamed_stages, streamed_value_stages;
 
   constexpr Owner owner() const {
     return pass == Pass::kOut || pass == Pass::kDq ? Owner::kQueries : Owner::kKeys;
@@ -24,16 +24,32 @@ struct Tiling {
   constexpr bool makes_grad_v() const { return owner() == Owner::kKeys && pass != Pass::kDk; }
 };
 
-struct Kernel {
-  const char* name;
-  Tiling tiling;
-  int threads;
-  int shared_bytes;
-  const void* float16;  ///< The `__global__` functions.
-  const void* bfloat16;
+/// A kernel's compiled form. Empty if this build left the kernel out.
+struct Code {
+  std::array<const void*, 3> functions{};  ///< By `DType`.
+  int shared_bytes = 0;
 };
 
-/// The kernels of this build, in the table's order.
-const std::vector<Kernel>& built_kernels();
+struct Kernel {
+  const char* name;
+  int family;
+  Tiling tiling;
+  int threads;
+  Code code;
+
+  const void* function(DType dtype) const { return code.functions[static_cast<int>(dtype)]; }
+
+  /// Persistent kernels take work items in a loop; the others have a block for each.
+  bool is_persistent() const { return family == 90; }
+
+  /// A portable kernel leaves out dQ when it is given no sums.
+  bool serves(Pass pass) const {
+    return pass == tiling.pass ||
+           (family != 90 && pass == Pass::kDkDv && tiling.pass == Pass::kDqDkDv);
+  }
+};
+
+/// Every row of the table, built or not, so that any build can plan for any GPU.
+const std::vector<Kernel>& kernel_table();
 
 }  // namespace fused_mha

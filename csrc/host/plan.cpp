@@ -18,18 +18,19 @@ constexpr int kMaxSplits = 32;
 constexpr size_t kWorkspaceAlignment = 256;
 
 Status check(const Problem& p, DeviceFacts device) {
-  const auto sizes = {p.outer, p.batch,    p.queries,   p.keys,
-                      p.heads, p.kv_heads, p.head_size, p.value_size};
-  if (std::min(sizes) < 0) return invalid("a size is negative");
-  if (std::min(sizes) == 0) return unsupported("a size is 0");
+  const std::pair<const char*, int64_t> sizes[] = {
+      {"outer", p.outer},         {"batch", p.batch},          {"queries", p.queries},
+      {"keys", p.keys},           {"heads", p.heads},          {"kv_heads", p.kv_heads},
+      {"head_size", p.head_size}, {"value_size", p.value_size}};
+  const auto [name, smallest] = *std::min_element(
+      std::begin(sizes), std::end(sizes), [](auto a, auto b) { return a.second < b.second; });
+  if (smallest < 0) return invalid(std::string(name) + " is negative");
+  if (smallest == 0) return unsupported(std::string(name) + " is 0");
   if (p.heads % p.kv_heads != 0) return invalid("heads is not a multiple of kv_heads");
   if (std::min(p.window_left, p.window_right) < -1) return invalid("a window side is below -1");
   if (!std::isfinite(p.scale)) return invalid("scale is not finite");
 
-  if (device.arch != 90) {
-    return unsupported("there are no kernels for SM " + std::to_string(device.arch));
-  }
-  if (p.dtype == DType::kFloat32) return unsupported("there are no kernels for float32");
+  FUSED_MHA_TRY(check_target(device.arch, p.dtype));
   if (std::max(p.head_size, p.value_size) > kMaxHeadSize) {
     return unsupported("kernels take head sizes up to " + std::to_string(kMaxHeadSize));
   }
@@ -78,9 +79,16 @@ Workload measure(const Problem& problem, const Tiling& tiling) {
   return load;
 }
 
+/// At their register counts, a multiprocessor holds about 256 threads.
+int blocks_by_registers(const Kernel& kernel) { return std::max(256 / kernel.threads, 1); }
+
+int resident_blocks(const Kernel& kernel, DeviceFacts device) {
+  return device.multiprocessors * blocks_by_registers(kernel);
+}
+
 /// How many steps the slowest block takes, if opening and closing an item costs `overhead` steps.
-double makespan(const Workload& load, double overhead, int splits, DeviceFacts device) {
-  const double waves = static_cast<double>(load.items()) * splits / device.multiprocessors;
+double makespan(const Workload& load, double overhead, int splits, int blocks) {
+  const double waves = static_cast<double>(load.items()) * splits / blocks;
   const double longest = ceil_div(load.longest, splits) + overhead;
   // Uneven items run longest first, so the blocks finish within one short item of each other.
   const double balanced =
@@ -92,60 +100,73 @@ bool is_uneven(const Problem& problem) {
   return problem.causal != Causal::kNone || problem.window_left >= 0 || problem.window_right >= 0;
 }
 
-/// Ranks forward kernels of one head size. The constants are fitted to an H100 at head size 64.
-double forward_cost(const Problem& problem, const Tiling& tiling, DeviceFacts device) {
+/// Ranks sm90 forward kernels of one head size. The constants are fitted to an H100 at head
+/// size 64.
+double forward_cost(const Problem& problem, const Kernel& kernel, DeviceFacts device) {
+  const Tiling& tiling = kernel.tiling;
   constexpr double kLatencyInRows = 150;  // A step of 192 rows takes 1.23 times one of 128.
   constexpr double kStepsPerItem = 1.05;
   // Where a diagonal cuts tiles that are not square, whole warpgroups see nothing of their first.
   const double diagonal = !is_uneven(problem) ? 0 : tiling.rows == tiling.columns ? 0.45 : 1.5;
   return (tiling.rows + kLatencyInRows) * tiling.columns *
-         makespan(measure(problem, tiling), kStepsPerItem + diagonal, 1, device);
+         makespan(measure(problem, tiling), kStepsPerItem + diagonal, 1,
+                  resident_blocks(kernel, device));
 }
 
 /// Splits the walks of a backward pass when whole ones would leave multiprocessors idle.
-int choose_splits(const Workload& load, DeviceFacts device) {
+int choose_splits(const Workload& load, int blocks) {
   // Summing the parts costs a launch, and one trip through memory for each of them.
   constexpr double kStepsPerItem = 1.5, kStepsToSum = 3, kStepsPerPart = 0.04;
   constexpr int kWavesThatFill = 4;
-  if (load.items() >= kWavesThatFill * device.multiprocessors) return 1;
+  if (load.items() >= kWavesThatFill * blocks) return 1;
   int best = 1;
-  double best_time = makespan(load, kStepsPerItem, 1, device);
+  double best_time = makespan(load, kStepsPerItem, 1, blocks);
   for (int splits = 2; splits <= kMaxSplits; ++splits) {
-    const double time = makespan(load, kStepsPerItem, splits, device) + kStepsToSum +
+    const double time = makespan(load, kStepsPerItem, splits, blocks) + kStepsToSum +
                         kStepsPerPart * load.items() * splits;
     if (time < best_time) std::tie(best, best_time) = std::pair(splits, time);
   }
   return best;
 }
 
-Launch plan_launch(const Problem& problem, const Kernel& kernel, DeviceFacts device) {
+Launch plan_launch(const Problem& problem, const Kernel& kernel, Pass pass, DeviceFacts device) {
   // Enough waves of short items to fill in around the longest, and few enough to share L2.
   constexpr int kTailWaves = 6;
   const Workload load = measure(problem, kernel.tiling);
+  const int resident = resident_blocks(kernel, device);
   Partition partition;
   partition.tiles = load.tiles;
-  partition.splits = kernel.tiling.pass == Pass::kOut ? 1 : choose_splits(load, device);
+  partition.splits = pass == Pass::kOut ? 1 : choose_splits(load, resident);
   partition.units = load.units * partition.splits;
   partition.last_tile_first = load.last > load.first;
   if (is_uneven(problem)) {
-    partition.tail_units =
-        std::min(ceil_div(kTailWaves * device.multiprocessors, load.tiles), partition.units);
+    partition.tail_units = std::min(ceil_div(kTailWaves * resident, load.tiles), partition.units);
   }
-  return {&kernel, partition, std::min(partition.work_items(), device.multiprocessors)};
+  const int items = partition.work_items();
+  const int blocks = kernel.is_persistent() ? std::min(items, resident) : items;
+  const bool has_workspace = pass != Pass::kOut || !problem.forward_without_workspace;
+  return {&kernel, pass, partition, blocks, has_workspace && items > blocks};
 }
 
 /// The cheapest kernel for `pass` among those of the smallest head sizes that fit, or null.
 const Kernel* find_kernel(const Problem& problem, Pass pass, DeviceFacts device) {
+  const int family = family_for(device.arch, problem.dtype);
+  const int shared_bytes = std::min(device.shared_bytes, shared_memory_limit(device.arch));
+  const auto leaves_room_idle = [&](const Kernel& kernel) {
+    return blocks_by_registers(kernel) * kernel.code.shared_bytes > shared_bytes;
+  };
   const Kernel* best = nullptr;
-  for (const Kernel& kernel : built_kernels()) {
+  for (const Kernel& kernel : kernel_table()) {
     const Tiling& tiling = kernel.tiling;
-    if (tiling.pass != pass || tiling.head_size < problem.head_size ||
+    if (kernel.family != family || !kernel.serves(pass) ||
+        kernel.code.shared_bytes > shared_bytes || tiling.head_size < problem.head_size ||
         tiling.value_size < problem.value_size) {
       continue;
     }
     if (best && tiling.head_size != best->tiling.head_size) break;
-    if (!best || (pass == Pass::kOut && forward_cost(problem, tiling, device) <
-                                            forward_cost(problem, best->tiling, device))) {
+    if (!best || leaves_room_idle(*best) ||
+        (family == 90 && pass == Pass::kOut &&
+         forward_cost(problem, kernel, device) < forward_cost(problem, *best, device))) {
       best = &kernel;
     }
   }
@@ -154,7 +175,10 @@ const Kernel* find_kernel(const Problem& problem, Pass pass, DeviceFacts device)
 
 /// Adding dQ in the pass of dK and dV saves two products per tile, but its float32 sums make four
 /// more trips through memory. On an H100 the two routes tie at about 9 keys per channel.
-bool should_add_grad_q(const Problem& problem, const Tiling& tiling) {
+/// The other families multiply at half the speed or less, so there the products are what counts.
+bool should_add_grad_q(const Problem& problem, const Kernel& kernel) {
+  if (kernel.family != 90) return true;
+  const Tiling& tiling = kernel.tiling;
   constexpr double kKeysPerChannel = 9, kBytesThatStayInCache = 16 << 20;
   const Workload load = measure(problem, tiling);
   const double queries =
@@ -164,14 +188,13 @@ bool should_add_grad_q(const Problem& problem, const Tiling& tiling) {
          queries * tiling.head_size * sizeof(float) <= kBytesThatStayInCache;
 }
 
-std::vector<const Kernel*> choose_kernels(const Problem& problem, Direction direction,
-                                          DeviceFacts device) {
-  const auto find = [&](Pass pass) { return find_kernel(problem, pass, device); };
-  if (direction == Direction::kForward) return {find(Pass::kOut)};
-  const Kernel* const single = problem.deterministic ? nullptr : find(Pass::kDqDkDv);
-  if (single && should_add_grad_q(problem, single->tiling)) return {single};
-  if (find(Pass::kDkDv)) return {find(Pass::kDkDv), find(Pass::kDq)};
-  return {find(Pass::kDk), find(Pass::kDv), find(Pass::kDq)};
+std::vector<Pass> choose_passes(const Problem& problem, Direction direction, DeviceFacts device) {
+  if (direction == Direction::kForward) return {Pass::kOut};
+  const Kernel* const single = find_kernel(problem, Pass::kDqDkDv, device);
+  if (single && !problem.deterministic && should_add_grad_q(problem, *single))
+    return {Pass::kDqDkDv};
+  if (find_kernel(problem, Pass::kDkDv, device)) return {Pass::kDkDv, Pass::kDq};
+  return {Pass::kDk, Pass::kDv, Pass::kDq};
 }
 
 size_t reserve(Plan& plan, size_t bytes) {
@@ -197,8 +220,9 @@ void plan_backward_workspace(const Problem& problem, Plan& plan) {
         std::max(plan.padded_queries, round_up(static_cast<int>(problem.queries), query_tile));
 
     const int splits = launch.partition.splits;
-    if (tiling.pass == Pass::kDqDkDv) {
+    if (launch.pass == Pass::kDqDkDv) {
       plan.grad_q = reserve_sums(1, problem.heads, problem.queries, tiling.head_size);
+      plan.grad_q.sums.atomic = launch.kernel->family != 90;
     }
     if (splits == 1) continue;
     if (tiling.pass == Pass::kDq) {
@@ -218,17 +242,26 @@ void plan_backward_workspace(const Problem& problem, Plan& plan) {
 
 }  // namespace
 
+Status check_target(int arch, DType dtype) {
+  if (dtype != DType::kFloat16 && dtype != DType::kBFloat16 && dtype != DType::kFloat32) {
+    return invalid("dtype is not a DType");
+  }
+  if (arch >= kOldestArch) return {};
+  return unsupported("there are no kernels for SM " + std::to_string(arch));
+}
+
 Status make_plan(const Problem& problem, Direction direction, DeviceFacts device, Plan& plan) {
   FUSED_MHA_TRY(check(problem, device));
   plan = {};
   plan.uneven = is_uneven(problem);
-  for (const Kernel* kernel : choose_kernels(problem, direction, device)) {
-    if (!kernel) return unsupported("this build has no kernel for these head sizes");
-    plan.launches.push_back(plan_launch(problem, *kernel, device));
+  for (const Pass pass : choose_passes(problem, direction, device)) {
+    const Kernel* const kernel = find_kernel(problem, pass, device);
+    if (!kernel)
+      return unsupported("no kernel for SM " + std::to_string(device.arch) + " fits this GPU");
+    plan.launches.push_back(plan_launch(problem, *kernel, pass, device));
   }
 
-  const Launch& first = plan.launches.front();
-  if (direction == Direction::kBackward || first.partition.work_items() > first.blocks) {
+  if (direction == Direction::kBackward || plan.launches.front().may_count) {
     reserve(plan, plan.launches.size() * sizeof(int));
   }
   if (direction == Direction::kBackward) plan_backward_workspace(problem, plan);

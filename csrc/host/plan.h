@@ -1,6 +1,7 @@
 // Chooses kernels, their partition of the work, and the workspace. Pure: it needs no GPU.
 #pragma once
 
+#include <climits>
 #include <vector>
 
 #include "core/buffers.h"
@@ -11,6 +12,7 @@ namespace fused_mha {
 struct DeviceFacts {
   int arch;
   int multiprocessors;
+  int shared_bytes = INT_MAX;  ///< Per block. The limit of `arch` applies as well.
 };
 
 /// `PartialSums` still without an address: `offset` bytes into the workspace.
@@ -23,8 +25,10 @@ struct PlannedSums {
 
 struct Launch {
   const Kernel* kernel;
+  Pass pass;
   Partition partition;
   int blocks;
+  bool may_count;  ///< It has a counter, from which blocks can claim work.
 };
 
 /// The workspace begins with one work counter per launch.
@@ -37,6 +41,9 @@ struct Plan {
   size_t workspace_bytes = 0;
 };
 
+Status check_target(int arch, DType dtype);
+
+/// The plan may name kernels that this build left out.
 Status make_plan(const Problem& problem, Direction direction, DeviceFacts device, Plan& plan);
 
 }  // namespace fused_mha

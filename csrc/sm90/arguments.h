@@ -1,13 +1,25 @@
-// What the host passes to the sm90 kernels.
+// How the sm90 kernels are shaped, and how they find their inputs.
 #pragma once
 
 #include <cuda.h>
 
-#include "core/buffers.h"
-#include "core/scale.h"
-#include "core/scheduler.h"
+#include "core/arguments.h"
+#include "host/kernel.h"
 
 namespace fused_mha::sm90 {
+
+inline constexpr int kGroupThreads = 128;
+inline constexpr int kGroupWarps = 4;
+inline constexpr int kGroupRows = 64;
+
+struct Tiling : fused_mha::Tiling {
+  /// Pipeline depths: of Q or K and of dO or V, for the owned side and for the streamed side.
+  int owned_stages, owned_value_stages, streamed_stages, streamed_value_stages;
+
+  Kernel describe(const char* name, int family, Code code) const {
+    return {name, family, *this, (rows / kGroupRows + 1) * kGroupThreads, code};
+  }
+};
 
 /// Channels per TMA box: one 128-byte swizzle span of 16-bit elements.
 inline constexpr int kPanelChannels = 64;
@@ -25,30 +37,6 @@ struct TensorMap {
   CUtensorMap descriptor;
   bool has_lengths;
   int item_step, row_step;  ///< What one item and one row add to the batch coordinate.
-};
-
-struct ForwardArguments {
-  TensorMap q, k, v;
-  Scheduler scheduler;
-  Scale scale;
-  Destination out;
-  float* lse;
-};
-
-/// A gradient goes to `sums` if those exist, and else to `destination`.
-struct Gradient {
-  Destination destination;
-  PartialSums sums;
-};
-
-struct BackwardArguments {
-  /// Q and dO are owned and K and V are streamed, or the other way round.
-  TensorMap owned, owned_value, streamed, streamed_value;
-  Scheduler scheduler;
-  Scale scale;
-  RowStatistics statistics;
-  Gradient grad_owned, grad_v;
-  PartialSums grad_q_sums;  ///< For `Pass::kDqDkDv`.
 };
 
 }  // namespace fused_mha::sm90

@@ -11,9 +11,7 @@
 // the single pass that makes all three gradients, dQ is the work of `GradQAdder`.
 #pragma once
 
-#include "core/softmax.cuh"
-#include "core/store.cuh"
-#include "host/kernel.h"
+#include "core/results.cuh"
 #include "sm90/grad_q.cuh"
 #include "sm90/pipeline.cuh"
 
@@ -21,7 +19,7 @@ namespace fused_mha::sm90 {
 
 template <class Element, const Tiling& kTiling>
 struct Backward {
-  using Arguments = BackwardArguments;
+  using Arguments = BackwardArguments<TensorMap>;
 
   static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns;
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
@@ -65,11 +63,6 @@ struct Backward {
     }
   };
 
-  /// The index of a query head in the statistics and in the sums of dQ.
-  CUTLASS_DEVICE static int query_unit(const Scheduler& scheduler, int item, int head) {
-    return item * scheduler.heads() * scheduler.repeats<kOwner>() + head;
-  }
-
   CUTLASS_DEVICE static void produce(const Arguments& arguments, Shared& shared) {
     const Scheduler& scheduler = arguments.scheduler;
     Loader owned(shared.owned, shared.owned_barriers, arguments.owned);
@@ -86,7 +79,7 @@ struct Backward {
       const auto load_statistics = [&](RowSource queries, int stage, uint64_t* barrier) {
         const RowStatistics& from = arguments.statistics;
         const int64_t start =
-            int64_t{query_unit(scheduler, work.item, queries.head)} * from.padded_rows +
+            int64_t{scheduler.query_unit<kOwner>(work.item, queries.head)} * from.padded_rows +
             queries.row;
         Statistics& to = shared.statistics[stage];
         cute::SM90_BULK_COPY_G2S::copy(from.lse_log2 + start, barrier, to.lse_log2,
@@ -133,10 +126,8 @@ struct Backward {
       if (!work.exists()) break;
       if constexpr (kMakesGradOwned) owned_value.wait();
 
-      // Padding rows are masked too: their probabilities are not small, and may overflow.
-      const int group_row = work.first_row + group * kGroupRows;
-      Span full = full_span(scale, work.visibility, group_row, kGroupRows);
-      if (group_row + kGroupRows > work.visibility.rows) full.end = 0;
+      const Span full = full_span_of_real_rows(scale, work.visibility,
+                                               work.first_row + group * kGroupRows, kGroupRows);
 
       [[maybe_unused]] PerRow<float> row_lse, row_minus_delta;
       bool large = false;
@@ -156,7 +147,8 @@ struct Backward {
       cute::clear(grad_v);
 
       TileWalk walk = work.walk;
-      [[maybe_unused]] const int first_unit = query_unit(scheduler, work.item, work.column_head);
+      [[maybe_unused]] const int first_unit =
+          scheduler.query_unit<kOwner>(work.item, work.column_head);
       [[maybe_unused]] const int queries = work.visibility.columns;
       const auto step = [&](auto follows_a_step) {
         [[maybe_unused]] Accumulator<kColumns> scores, grad_scores;
@@ -191,7 +183,7 @@ struct Backward {
         if constexpr (kOwnsKeys) large = any_large(lse);
 
         finish_products<kMakesGradOwned ? 1 : 0>(scores);
-        if (is_partial(walk, kColumns, full)) {
+        if (is_partial(walk.column, kColumns, full)) {
           sign_and_hide(scores, scale, work.visibility, work.first_row + warp * kWarpRows,
                         walk.column);
         }
@@ -249,32 +241,23 @@ struct Backward {
       if (kAddsGradQ && has_steps) step(std::false_type{});
       while (!walk.done()) step(std::true_type{});
 
+      const auto store = [&](auto& gradient, float factor, const Gradient& to) {
+        store_gradient<Element>(to, scheduler, work, work.first_row + warp * kWarpRows, 0, gradient,
+                                factor);
+      };
       if constexpr (kMakesGradOwned) owned_value.release();
       if constexpr (kAddsGradQ) {
         // Storing dV first gives the other warpgroup time to share its last dS.
-        store(arguments, work, warp, grad_v, 1, arguments.grad_v);
+        store(grad_v, 1, arguments.grad_v);
         if (has_steps) grad_q.finish(owned.tile());
       }
       owned.release();
       if constexpr (kMakesGradOwned) {
-        store(arguments, work, warp, grad_owned, scale.value, arguments.grad_owned);
+        store(grad_owned, scale.value, arguments.grad_owned);
       }
       if constexpr (kMakesGradV && !kAddsGradQ) {
-        store(arguments, work, warp, grad_v, 1, arguments.grad_v);
+        store(grad_v, 1, arguments.grad_v);
       }
-    }
-  }
-
-  template <class Fragment>
-  CUTLASS_DEVICE static void store(const Arguments& arguments, const Work& work, int warp,
-                                   Fragment& gradient, float factor, const Gradient& to) {
-    const int row = work.first_row + warp * kWarpRows;
-    if (to.sums.data) {
-      const int unit = work.item * arguments.scheduler.heads() + work.head;
-      if (row < to.destination.rows) store_blocks(gradient, to.sums.block(work.split, unit, row));
-    } else {
-      store_rows<Element>(gradient, {factor, factor}, to.destination,
-                          {work.outer, work.batch, work.head, row, 0});
     }
   }
 };

@@ -7,16 +7,14 @@
 // a step with the last value product of the item before.
 #pragma once
 
-#include "core/softmax.cuh"
-#include "core/store.cuh"
-#include "host/kernel.h"
+#include "core/results.cuh"
 #include "sm90/pipeline.cuh"
 
 namespace fused_mha::sm90 {
 
 template <class Element, const Tiling& kTiling>
 struct Forward {
-  using Arguments = ForwardArguments;
+  using Arguments = ForwardArguments<TensorMap>;
 
   static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns;
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
@@ -104,7 +102,7 @@ struct Forward {
     const auto take_scores = [&](auto& scores) {
       k.release();
       if (walk.last()) q.release();
-      if (is_partial(walk, kColumns, full)) {
+      if (is_partial(walk.column, kColumns, full)) {
         const Work& work = shared.queue[count];
         sign_and_hide(scores, scale, work.visibility, work.first_row + warp * kWarpRows,
                       walk.column);
@@ -114,6 +112,10 @@ struct Forward {
     const auto finish_values = [&] {
       finish_products<0>(output);
       v.release();
+    };
+    const auto store_previous = [&](const RowTotals& totals) {
+      const Work& work = shared.queue[count - 1];
+      store_output<Element>(arguments, work, work.first_row + warp * kWarpRows, output, totals);
     };
 
     open_work();  // The grid has no more blocks than work items.
@@ -151,35 +153,12 @@ struct Forward {
       softmax.begin(scores, scale);
       finish_values();
       softmax.weigh_first(scores, weights, scale);
-      store(arguments, shared.queue[count - 1], warp, output, totals);
+      store_previous(totals);
     }
     start_values();
     const RowTotals totals = softmax.totals(scale);
     finish_values();
-    store(arguments, shared.queue[count - 1], warp, output, totals);
-  }
-
-  CUTLASS_DEVICE static void store(const Arguments& arguments, const Work& work, int warp,
-                                   Accumulator<kValueSize>& output, RowTotals totals) {
-    const int first_row = work.first_row + warp * kWarpRows;
-    const int queries = arguments.out.rows;
-    float* const lse =
-        arguments.lse + int64_t{work.item * arguments.scheduler.heads() + work.head} * queries;
-    CUTLASS_PRAGMA_UNROLL
-    for (int r = 0; r < kLaneRows; ++r) {
-      const int row = first_row + lane_row(r);
-      const bool is_padding = row >= work.visibility.rows;
-      if (is_padding) totals.inverse_sum[r] = 0;
-      cutlass::arch::global_store<float, sizeof(float)>(
-          is_padding ? -INFINITY : totals.lse[r], lse + row, quad_lane() == 0 && row < queries);
-    }
-    // Rows that see nothing are zero even if a hidden value was not finite.
-    if (__any_sync(kWholeWarp, totals.inverse_sum[0] == 0 || totals.inverse_sum[1] == 0)) {
-      map_elements(output,
-                   [&](float value, int r, int) { return totals.inverse_sum[r] == 0 ? 0 : value; });
-    }
-    store_rows<Element>(output, totals.inverse_sum, arguments.out,
-                        {work.outer, work.batch, work.head, first_row, 0});
+    store_previous(totals);
   }
 };
 

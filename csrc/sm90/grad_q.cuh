@@ -15,7 +15,6 @@
 #pragma once
 
 #include "core/store.cuh"
-#include "host/kernel.h"
 #include "sm90/pipeline.cuh"
 
 namespace fused_mha::sm90 {
@@ -123,7 +122,8 @@ class GradQAdder {
   CUTLASS_DEVICE void send_step(int unit, int first_query, int queries) {
     send(buffer_.index());
     const int query = first_query + (kHalvesQueries ? warp_ : warp_ % kGroupWarps) * kWarpRows;
-    target_ = query < queries ? sums_.block(0, unit, query, channel_panel()) : nullptr;
+    target_ =
+        query < queries ? sums_.at(0, unit, query, channel_panel() * kPanelChannels) : nullptr;
   }
 
   template <class Keys>

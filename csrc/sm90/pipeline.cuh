@@ -154,15 +154,10 @@ class Turns {
   uint32_t group_;
 };
 
-inline constexpr int kMaxSharedBytes = 227 * 1024;
-
-template <class Block>
-inline constexpr int kBlockThreads = (Block::kGroups + 1) * kGroupThreads;
-
 /// A block is one producer warpgroup, and `kGroups` warpgroups of 64 rows that `consume`. In the
 /// first, one thread runs `produce`, and `kAssistants` threads in other warps run `assist`.
 template <class Block>
-__global__ void __launch_bounds__(kBlockThreads<Block>, 1)
+__global__ void __launch_bounds__((Block::kGroups + 1) * kGroupThreads, 1)
     specialised_kernel(const __grid_constant__ typename Block::Arguments arguments) {
   // The producer hands its registers to the consumers; a block has 512 per thread of a warpgroup.
   constexpr int kConsumerRegisters = Block::kGroups == 2 ? 240 : 160;

@@ -8,10 +8,6 @@
 
 namespace fused_mha::sm90 {
 
-inline constexpr int kGroupThreads = 128;
-inline constexpr int kGroupWarps = 4;
-inline constexpr int kGroupRows = 64;
-
 /// `kRows x kChannels`, stored as panels of 64 channels, as TMA writes and wgmma reads them.
 template <class Element, int kRows, int kChannels>
 struct alignas(1024) Tile {

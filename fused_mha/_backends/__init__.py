@@ -21,7 +21,7 @@ def _check_lengths(name: str, lengths: Tensor | None, size: int, on_kernels: boo
 
 
 def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
-    on_kernels = cuda.takes(operands, options)
+    on_kernels = not cuda.obstacle(operands, options)
     _check_lengths("q_lengths", operands.q_lengths, operands.q.shape[-3], on_kernels)
     _check_lengths("kv_lengths", operands.kv_lengths, operands.k.shape[-3], on_kernels)
     return (cuda.forward if on_kernels else pytorch.forward)(operands, options)
@@ -30,5 +30,5 @@ def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
 def backward(
     upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool]
 ) -> Gradients:
-    run = cuda.backward if cuda.takes(operands, options, backward=True) else pytorch.backward
+    run = pytorch.backward if cuda.obstacle(operands, options, backward=True) else cuda.backward
     return run(upstream, operands, options, wanted)

@@ -11,21 +11,42 @@ from torch import Tensor
 from .. import _torch
 from .._problem import Gradients, Operands, Options, Upstream, empty_like, empty_results
 from . import layout
-from .plan import _C, Gpu, gpu_of, make_plan, missing_code
+from .plan import _C, NO_KERNELS, c_dtype, gpu_of, make_plan
 
 
 @cache
-def _has_code(gpu: Gpu) -> bool:
-    if reason := missing_code(gpu):
-        warnings.warn(f"fused_mha takes its slower PyTorch path: {reason}", stacklevel=1)
-    return reason is None
+def _missing_code(device: int, arch: int, dtype: torch.dtype) -> str | None:
+    """Why `device` cannot run this build's kernels. Warns once, or raises if `arch` is set."""
+    if torch.version.hip:
+        return "the kernels need an NVIDIA GPU"
+    planned = gpu_of(device, arch).arch
+    reason = NO_KERNELS if _C is None else _C.missing_code(device, planned, c_dtype(dtype))
+    if reason is None:
+        return None
+    own = gpu_of(device, 0).arch
+    remedy = f"TORCH_CUDA_ARCH_LIST={own / 10} pip install --no-deps -e . in its source folder"
+    if arch:
+        raise RuntimeError(f"use_arch({arch}): {reason}. Run FUSED_MHA_PRESET=all {remedy}")
+    _warn(f"fused_mha takes its slower PyTorch path: {reason}. To build them, run {remedy}")
+    return reason
 
 
-def takes(operands: Operands, options: Options, backward: bool = False) -> bool:
-    if not operands.q.is_cuda:
-        return False
-    gpu = gpu_of(operands.q.get_device())
-    return _has_code(gpu) and not make_plan(operands, options, gpu, backward=backward).obstacle
+@cache
+def _warn(message: str) -> None:
+    warnings.warn(message, stacklevel=1)
+
+
+def obstacle(operands: Operands, options: Options, backward: bool = False) -> str | None:
+    """Why the kernels will not run a problem, if they will not."""
+    q = operands.q
+    if not q.is_cuda:
+        return f"the kernels need an NVIDIA GPU, and q is on {q.device}"
+    device = q.get_device()
+    if q.dtype != torch.float64 and (reason := _missing_code(device, options.arch, q.dtype)):
+        return reason
+    plan = make_plan(operands, options, gpu_of(device, options.arch), backward=backward)
+    missing = [launch.kernel for launch in plan.launches if not launch.is_built]
+    return f"this build has no {missing[0]}" if missing else plan.obstacle
 
 
 def batch_split(operands: Operands, *others: Tensor) -> int:
@@ -68,7 +89,7 @@ class _Call:
     def params(self, options: Options, out: layout.Address, lse: Tensor, backward: bool) -> Any:
         operands = self._operands
         device = operands.q.get_device()
-        plan = make_plan(operands, options, gpu_of(device), self._split, backward)
+        plan = make_plan(operands, options, gpu_of(device, options.arch), self._split, backward)
         size = plan.workspace_bytes
         workspace = self.pointer(operands.q.new_empty(size, dtype=torch.uint8)) if size else 0
         return _C.Params(

@@ -16,7 +16,7 @@ _C: Any = None
 if importlib.util.find_spec("fused_mha._C"):
     _C = importlib.import_module("fused_mha._C")
 
-ARCH_WITH_KERNELS = 90
+NO_KERNELS = "this build has no kernels"
 _WITHOUT_KERNELS = ("bias", "alibi_slopes", "sinks", "mask", "q_segment_ids")
 
 
@@ -34,6 +34,7 @@ class Launch(NamedTuple):
     splits: int  # Blocks that share the work of one tile, and whose results are summed.
     blocks: int
     shared_bytes: int
+    is_built: bool
 
 
 class Plan(NamedTuple):
@@ -44,22 +45,17 @@ class Plan(NamedTuple):
 
 
 @cache
-def gpu_of(device: int) -> Gpu:
+def gpu_of(device: int, arch: int) -> Gpu:
+    """The GPU to plan for: `device`, with `arch` in place of its own unless that is 0."""
     properties = torch.cuda.get_device_properties(device)
-    arch = 0 if torch.version.hip else 10 * properties.major + properties.minor
-    return Gpu(arch, properties.multi_processor_count)
+    own = 10 * properties.major + properties.minor
+    if arch > own:
+        raise ValueError(f"use_arch({arch}) needs a GPU of at least that SM, got SM {own}")
+    return Gpu(arch or own, properties.multi_processor_count)
 
 
-def missing_code(gpu: Gpu) -> str | None:
-    """Why this build cannot run any kernel on `gpu`, with the remedy if there is one."""
-    if gpu.arch != ARCH_WITH_KERNELS:
-        return f"there are kernels for SM {ARCH_WITH_KERNELS} only, and this GPU is SM {gpu.arch}"
-    if _C is None:
-        return (
-            f"this build has no kernels for SM {gpu.arch}; rebuild it in its source folder with: "
-            "TORCH_CUDA_ARCH_LIST=9.0 pip install --no-deps -e ."
-        )
-    return None
+def c_dtype(dtype: torch.dtype) -> Any:
+    return getattr(_C.DType, str(dtype).removeprefix("torch."))
 
 
 def make_plan(
@@ -85,14 +81,14 @@ def _plan(
     backward: bool,
     deterministic: bool,
 ) -> Plan:
-    if obstacle := missing_code(gpu):
-        return Plan(obstacle)
+    if _C is None:
+        return Plan(NO_KERNELS)
     if options.softcap or options.dropout_p:
         return Plan(f"no kernel takes {'softcap' if options.softcap else 'dropout'}")
     if dtype == torch.float64:
         return Plan("no kernel takes float64")
     problem = _C.Problem(
-        dtype=getattr(_C.DType, str(dtype).removeprefix("torch.")),
+        dtype=c_dtype(dtype),
         arch=gpu.arch,
         outer=math.prod(q_shape[:split]),
         batch=math.prod(q_shape[split:-3]),

@@ -32,7 +32,7 @@ opaque.LIBRARY.define(
     "SymInt[]? window=None, Tensor? mask=None, Tensor? bias=None, Tensor? q_lengths=None, "
     "Tensor? kv_lengths=None, Tensor? q_segment_ids=None, Tensor? kv_segment_ids=None, "
     "float? scale=None, float? softcap=None, Tensor? alibi_slopes=None, Tensor? sinks=None, "
-    "float dropout_p=0.0) -> (Tensor, Tensor)",
+    "float dropout_p=0.0, int arch=0) -> (Tensor, Tensor)",
     tags=(torch.Tag.pt2_compliant_tag,),
 )
 for _key in ("CompositeImplicitAutograd", "FuncTorchBatched", "FuncTorchVmapMode"):

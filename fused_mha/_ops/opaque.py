@@ -25,7 +25,7 @@ _OPERANDS = ", ".join(
     for name in Operands._fields
 )
 _OPTIONS = ", ".join(
-    f"{'SymInt' if kind is int else kind.__name__} {name}"
+    f"{'SymInt' if name.startswith('window') else kind.__name__} {name}"
     for name, kind in Options.__annotations__.items()
 )
 _GRADIENTS = ", ".join(["Tensor"] * DIFFERENTIABLE)

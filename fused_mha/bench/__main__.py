@@ -3,6 +3,7 @@
 import argparse
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -33,7 +34,7 @@ def _parser() -> argparse.ArgumentParser:
         help="a shape of your own; a/b gives queries/keys, heads/key heads or D/Dv",
     )
     add("--causal", action="store_true", help="for --shape")
-    add("--dtype", choices=["bfloat16", "float16", "float32"], help="for --shape; default bfloat16")
+    add("--dtype", choices=["bfloat16", "float16", "float32"], help="in place of each case's own")
     add("--mode", choices=MODES, help="by default both")
     add("--skip", nargs="+", default=[], metavar="PEER", help="such as Flex, which compiles slowly")
     add("--autotune", action="store_true", help="autotune Flex; takes minutes")
@@ -46,15 +47,15 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
     if unknown := [name for name in arguments.names if name not in known]:
         raise ValueError(f"no family or case {unknown[0]!r}; there are: {', '.join(known)}")
     if not arguments.shape:
-        if arguments.causal or arguments.dtype:
-            raise ValueError("--causal and --dtype need --shape")
+        if arguments.causal:
+            raise ValueError("--causal needs --shape")
         if not arguments.names and not torch.cuda.is_available():
             raise ValueError("all cases would take hours on a CPU; try --shape 2,512,8,64")
     names = set(arguments.names or ([] if arguments.shape else known))
-    return [case for case in CASES if {case.family, case.name} & names] + [
-        parse_case(shape, "custom", shape, arguments.causal, arguments.dtype or "bfloat16")
-        for shape in arguments.shape
+    cases = [case for case in CASES if {case.family, case.name} & names] + [
+        parse_case(shape, "custom", shape, arguments.causal) for shape in arguments.shape
     ]
+    return [replace(case, dtype=arguments.dtype or case.dtype) for case in cases]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -26,6 +26,7 @@ class Entrant:
     is_peer: bool = True
     trains: bool = True
     needs_gpu: bool = False
+    groups_heads: bool = True  # If not, it gets K and V with their heads repeated.
 
 
 def _heads_first(function: Callable[..., Any], **options: Any) -> Attend:
@@ -78,7 +79,10 @@ def installed_entrants(autotune: bool) -> list[Entrant]:
         Entrant("cuDNN", partial(_sdpa_backend, SDPBackend.CUDNN_ATTENTION), needs_gpu=True),
         Entrant("FA2", partial(_sdpa_backend, SDPBackend.FLASH_ATTENTION), needs_gpu=True),
         Entrant(
-            "efficient", partial(_sdpa_backend, SDPBackend.EFFICIENT_ATTENTION), needs_gpu=True
+            "efficient",
+            partial(_sdpa_backend, SDPBackend.EFFICIENT_ATTENTION),
+            needs_gpu=True,
+            groups_heads=False,
         ),
         Entrant(
             "Flex",

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -78,6 +78,9 @@ def _run(
     if training and not entrant.trains:
         return None, "refused: it has no backward"
     *qkv, grad_out = inputs
+    if not entrant.groups_heads:
+        qkv[1:] = (t.repeat_interleave(case.heads // case.kv_heads, 2) for t in qkv[1:])
+        case = replace(case, kv_heads=case.heads)
     attend = entrant.prepare(case, grad_out.device)
 
     def step() -> Sequence[Tensor]:

@@ -23,6 +23,7 @@ struct [[nodiscard]] Status {
   std::string message;
 
   bool ok() const { return code == Code::kOk; }
+  explicit operator bool() const { return ok(); }
 };
 
 /// Sizes and options: all that decides which kernels run.
@@ -47,6 +48,8 @@ struct Problem {
   int64_t key_position = 0;
 
   bool deterministic = false;  ///< Makes backward bitwise repeatable; forward always is.
+  /// Forward then needs no workspace, but may balance uneven work less well.
+  bool forward_without_workspace = false;
 };
 
 /// Strides of an `[outer, batch, row, head, channel]` tensor, in elements.
@@ -81,7 +84,7 @@ struct Params {
   Input q, k, v;
   Lengths q_lengths, kv_lengths;
   Output out;            ///< Backward reads it, under the rule for an `Input`.
-  float* lse = nullptr;  ///< `[item, head, query]`, contiguous. Backward reads it.
+  float* lse = nullptr;  ///< `[item, head, query]`, contiguous. Only backward requires it.
 
   Input grad_out;
   const float* grad_lse = nullptr;  ///< Optional, laid out as `lse`.
@@ -89,10 +92,20 @@ struct Params {
 
   void* workspace = nullptr;  ///< Aligned to 16 bytes; its contents do not matter.
   size_t workspace_size = 0;
-  int device = 0;
+  int device = -1;  ///< -1 means the current device.
   cudaStream_t stream = nullptr;
 };
 
+/// Whether this build has kernels for a compute capability, such as 86, and a dtype.
+Status is_supported(int sm, DType dtype);
+
+/// Depends on `problem` and `device` alone. It is 0 if the call would fail, and that then says why.
+size_t workspace_bytes(const Params& params, Direction direction);
+
+/// Enough for either direction.
+size_t workspace_bytes(const Params& params);
+
+/// These queue their work on `params.stream`. With bad parameters they launch nothing.
 Status forward(const Params& params);
 Status backward(const Params& params);
 

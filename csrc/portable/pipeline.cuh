@@ -1,0 +1,204 @@
+// Feeds the phases of a portable kernel, one chunk of channels at a time.
+//
+// Every thread both loads and computes. While a chunk is used, the next is on its way: to a second
+// slot with cp.async, and to registers without. A block-wide barrier comes before each chunk. So
+// whatever a thread wrote to shared memory in one phase, all may read in the next.
+#pragma once
+
+#include "portable/transfer.cuh"
+
+namespace fused_mha::portable {
+
+/// Q or K is the main input of its side, and dO or V the value.
+enum Role { kNone = -1, kMain, kValue };
+
+/// What a phase loads: a tile of a streamed input, and an owned input unless that is resident.
+struct Phase {
+  Role streamed = kNone, owned = kNone;
+  int row = 0, repeat = 0;
+
+  Phase() = default;
+
+  CUTLASS_DEVICE Phase(Role streamed, Role owned, const TileWalk& walk)
+      : streamed(streamed), owned(owned), row(walk.column), repeat(walk.repeat) {}
+};
+
+template <class Arch, const Tiling& kTiling>
+class Pipeline {
+  using Element = typename Arch::Element;
+  using Stored = typename Arch::Stored;
+
+  static constexpr int kChunk = kTiling.chunk, kThreads = 32 * kTiling.warps;
+  static constexpr int kSlots = Arch::kAsyncLoads ? 2 : 1;
+
+  struct alignas(16) Nothing {};
+
+ public:
+  /// Whether a phase finds the tile of the phase before last still in its slot, unless asked for
+  /// anew.
+  static constexpr bool kKeepsTiles = kSlots == 2 && kTiling.resident &&
+                                      kTiling.head_size == kChunk && kTiling.value_size == kChunk;
+
+  struct Slot {
+    PaddedTile<Stored, kTiling.columns, kChunk> streamed;
+    std::conditional_t<kTiling.resident, Nothing, PaddedTile<Stored, kTiling.rows, kChunk>> owned;
+  };
+
+  /// The work item is kept here too, since accumulators need the registers.
+  struct Shared {
+    Slot slots[kSlots];
+    Rows<Element> owned[2], streamed[2];  // By `Role`.
+    Work work;
+  };
+
+  /// Where an owned tile stays, if it does.
+  template <int kChannels>
+  using Home =
+      std::conditional_t<kTiling.resident, PaddedTile<Stored, kTiling.rows, kChannels>, Nothing>;
+
+  /// Takes this block's work item.
+  CUTLASS_DEVICE Pipeline(Shared& shared, const Scheduler& scheduler, const Source& owned,
+                          const Source& owned_value, const Source& streamed,
+                          const Source& streamed_value)
+      : shared_(shared) {
+    if (threadIdx.x == 0) {
+      const Work work = scheduler.work<kTiling.owner(), kTiling.rows, kTiling.columns>(blockIdx.x);
+      const Visibility& sizes = work.visibility;
+      shared.work = work;
+      shared.owned[kMain] = {owned, work, work.head, work.first_row, sizes.rows};
+      shared.owned[kValue] = {owned_value, work, work.head, work.first_row, sizes.rows};
+      shared.streamed[kMain] = {streamed, work, work.column_head, 0, sizes.columns};
+      shared.streamed[kValue] = {streamed_value, work, work.column_head, 0, sizes.columns};
+    }
+    __syncthreads();
+  }
+
+  CUTLASS_DEVICE const Work& work() const { return shared_.work; }
+
+  /// Comes before `open`.
+  template <int kChannels>
+  CUTLASS_DEVICE void settle(Role role, Home<kChannels>& home) {
+    if constexpr (kTiling.resident) {
+      const Rows<Element> rows = shared_.owned[role];
+      unroll<kChannels / kChunk>([&](int chunk) {
+        owned_.start(rows, chunk * kChunk, home, chunk * kChunk);
+        owned_.finish(rows, chunk * kChunk, home, chunk * kChunk);
+      });
+    }
+  }
+
+  CUTLASS_DEVICE void open(const Phase& first) { request(first, 0); }
+
+  /// Calls `use(chunk, slot)` for the chunks of `phase` that hold channels, at most `kChannels`.
+  /// With `kUnrolled`, `chunk` is a constant and may index registers.
+  template <int kChannels, bool kUnrolled, class Use>
+  CUTLASS_DEVICE void run(const Phase& phase, const Phase& following, Use use) {
+    const int chunks =
+        kChannels == kChunk ? 1 : (shared_.streamed[phase.streamed].channels + kChunk - 1) / kChunk;
+    const auto step = [&](int chunk) {
+      const Slot& slot = receive(phase, chunk * kChunk);
+      const bool is_last = (chunk + 1) * kChunk == kChannels || chunk + 1 == chunks;
+      request(is_last ? following : phase, is_last ? 0 : (chunk + 1) * kChunk);
+      use(chunk, slot);
+    };
+    if constexpr (kUnrolled || kChannels == kChunk) {
+      unroll<kChannels / kChunk>([&](int chunk) {
+        if (chunk == 0 || chunk < chunks) step(chunk);
+      });
+    } else {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int chunk = 0; chunk < chunks; ++chunk) step(chunk);
+    }
+  }
+
+  /// A chunk of the owned tile, from `row` on, for a product that sums over channels.
+  template <class Tile>
+  CUTLASS_DEVICE static auto owned(const Tile& home, const Slot& slot, int chunk, int row) {
+    if constexpr (kTiling.resident) {
+      return home.from(row, chunk * kChunk);
+    } else {
+      return slot.owned.from(row);
+    }
+  }
+
+  /// The same from its `channel` on, for a product that sums over rows.
+  template <class Tile>
+  CUTLASS_DEVICE static auto owned_transposed(const Tile& home, const Slot& slot, int chunk,
+                                              int channel) {
+    if constexpr (kTiling.resident) {
+      return home.transposed_from(chunk * kChunk + channel);
+    } else {
+      return slot.owned.transposed_from(channel);
+    }
+  }
+
+ private:
+  CUTLASS_DEVICE Rows<Element> owned_rows(const Phase& phase) const {
+    return shared_.owned[phase.owned];
+  }
+
+  CUTLASS_DEVICE Rows<Element> streamed_rows(const Phase& phase) const {
+    return shared_.streamed[phase.streamed].advanced(phase.row, phase.repeat);
+  }
+
+  CUTLASS_DEVICE void request(Phase phase, int channel) {
+    if (phase.streamed == kNone) return;
+    Slot& slot = shared_.slots[next_];
+    streamed_.start(streamed_rows(phase), channel, slot.streamed);
+    if constexpr (!kTiling.resident) {
+      if (phase.owned != kNone) owned_.start(owned_rows(phase), channel, slot.owned);
+    }
+  }
+
+  CUTLASS_DEVICE const Slot& receive(const Phase& phase, int channel) {
+    Slot& slot = shared_.slots[next_];
+    if constexpr (Arch::kAsyncLoads) {
+      asm volatile("cp.async.wait_all;" ::: "memory");
+      next_ ^= 1;
+    } else {
+      __syncthreads();
+      streamed_.finish(streamed_rows(phase), channel, slot.streamed);
+      if constexpr (!kTiling.resident) {
+        if (phase.owned != kNone) owned_.finish(owned_rows(phase), channel, slot.owned);
+      }
+    }
+    __syncthreads();
+    return slot;
+  }
+
+  Shared& shared_;
+  int next_ = 0;
+  Transfer<Arch, kTiling.columns, kChunk, kThreads> streamed_;
+  Transfer<Arch, kTiling.rows, kChunk, kThreads> owned_;
+};
+
+/// Writes a warp's 16 rows to a tile, from `(row, column)` on.
+template <class Registers, class Tile>
+CUTLASS_DEVICE void share(const Registers& operand, Tile& tile, int row, int column) {
+  using Pair = std::conditional_t<sizeof(typename Registers::value_type) == 2, uint32_t, float2>;
+  unroll<kColumnsOf<Registers> / 4>([&](int i) {
+    auto& to = reinterpret_cast<Pair&>(
+        tile.rows[row + lane_row(i % 2)][column + i / 2 * 8 + 2 * quad_lane()]);
+    if constexpr (std::is_same_v<Pair, float2>) {
+      to = {operand(2 * i), operand(2 * i + 1)};
+    } else {
+      to = cute::recast<const uint32_t>(operand)(i);
+    }
+  });
+}
+
+template <class Sums, size_t kBlocks>
+CUTLASS_DEVICE void set_zero(cute::array<Sums, kBlocks>& sums) {
+  unroll<kBlocks>([&](int block) { cute::clear(sums[block]); });
+}
+
+/// One block does one work item. `Block` has `Shared`, `Arguments`, `kThreads` and
+/// `run`.
+template <class Block>
+__global__ void __launch_bounds__(Block::kThreads, 1)
+    block_kernel(const typename Block::Arguments arguments) {
+  extern __shared__ __align__(128) char shared_bytes[];
+  Block::run(arguments, *reinterpret_cast<typename Block::Shared*>(shared_bytes));
+}
+
+}  // namespace fused_mha::portable

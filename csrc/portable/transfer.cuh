@@ -1,0 +1,140 @@
+// Moves a block of rows from global to shared memory, with zeros for all that is past an end.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "arch/matrix.cuh"
+#include "portable/arguments.h"
+
+namespace fused_mha::portable {
+
+/// The rest of one head of one item, from some row on.
+template <class Element>
+struct Rows {
+  const Element* data;
+  int64_t stride, head_stride;
+  int count, channels;
+
+  Rows() = default;
+
+  CUTLASS_DEVICE Rows(const Source& source, const Work& work, int head, int row, int length)
+      : data(row_address<const Element>(source.view, work.outer, work.batch, head, row)),
+        stride(source.view.strides.row),
+        head_stride(source.view.strides.head),
+        count(length - row),
+        channels(source.channels) {}
+
+  CUTLASS_DEVICE Rows advanced(int rows, int heads) const {
+    Rows later = *this;
+    later.data += rows * stride + heads * head_stride;
+    later.count -= rows;
+    return later;
+  }
+};
+
+/// The whole block moves `kRows x kChannels` in 16-byte runs. With cp.async, `start` does it all.
+/// Without, the runs wait in registers until `finish`, so that the loads still overlap other work.
+template <class Arch, int kRows, int kChannels, int kThreads>
+class Transfer {
+  using Element = typename Arch::Element;
+  using Stored = typename Arch::Stored;
+
+  static constexpr int kRun = 16 / sizeof(Element), kRowRuns = kChannels / kRun;
+  static constexpr int kPassRows = kThreads / kRowRuns, kPasses = kRows / kPassRows;
+  static_assert(kThreads % kRowRuns == 0 && kRows % kPassRows == 0);
+
+ public:
+  /// Takes channels from `channel` on, to the columns of `to` from `column` on.
+  template <class Tile>
+  CUTLASS_DEVICE void start(const Rows<Element>& from, int channel, Tile& to, int column = 0) {
+    const Element* const source = own_start(from, channel);
+    const int64_t step = kPassRows * from.stride;
+    const int rows = from.count - own_row(), elements = own_elements(from, channel);
+    if constexpr (!Arch::kAsyncLoads) {
+      unroll<kPasses>([&](int pass) {
+        const auto* const run = reinterpret_cast<const uint4*>(source + pass * step);
+        runs_[pass] = pass * kPassRows < rows && elements == kRun ? __ldg(run) : uint4{};
+      });
+    } else if (from.count >= kRows && channel + kChannels <= from.channels) {
+      unroll<kPasses>(
+          [&](int pass) { copy_async(source + pass * step, place(to, pass, column), 16); });
+    } else {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int pass = 0; pass < kPasses; ++pass) {
+        copy_async(source + pass * step, place(to, pass, column),
+                   pass * kPassRows < rows ? elements * sizeof(Element) : 0);
+      }
+    }
+  }
+
+  /// Takes the same arguments.
+  template <class Tile>
+  CUTLASS_DEVICE void finish(const Rows<Element>& from, int channel, Tile& to, int column = 0) {
+    if constexpr (!Arch::kAsyncLoads) {
+      unroll<kPasses>([&](int pass) { store(runs_[pass], place(to, pass, column)); });
+      if (from.channels % kRun != 0)
+        copy_short_runs(from, channel, place(to, 0, column), Tile::kPitch);
+    }
+  }
+
+ private:
+  CUTLASS_DEVICE static const Element* own_start(const Rows<Element>& from, int channel) {
+    return from.data + own_row() * from.stride + (channel + own_channel());
+  }
+
+  CUTLASS_DEVICE static int own_elements(const Rows<Element>& from, int channel) {
+    return min(max(from.channels - channel - own_channel(), 0), kRun);
+  }
+
+  /// Reads `bytes`, and fills the rest of the run with zeros.
+  CUTLASS_DEVICE static void copy_async(const Element* from, Stored* to, int bytes) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+                 :
+                 : "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(bytes));
+  }
+
+  CUTLASS_DEVICE static int own_row() { return threadIdx.x / kRowRuns; }
+  CUTLASS_DEVICE static int own_channel() { return threadIdx.x % kRowRuns * kRun; }
+
+  template <class Tile>
+  CUTLASS_DEVICE static Stored* place(Tile& tile, int pass, int column) {
+    return &tile.rows[own_row() + pass * kPassRows][column + own_channel()];
+  }
+
+  CUTLASS_DEVICE static float2 widen(uint32_t pair) {
+    if constexpr (std::is_same_v<Element, cutlass::half_t>) {
+      return __half22float2(reinterpret_cast<const __half2&>(pair));
+    } else {
+      return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+    }
+  }
+
+  CUTLASS_DEVICE static void store(uint4 run, Stored* to) {
+    if constexpr (std::is_same_v<Element, Stored>) {
+      *reinterpret_cast<uint4*>(to) = run;
+    } else {
+      const float2 a = widen(run.x), b = widen(run.y), c = widen(run.z), d = widen(run.w);
+      reinterpret_cast<float4*>(to)[0] = {a.x, a.y, b.x, b.y};
+      reinterpret_cast<float4*>(to)[1] = {c.x, c.y, d.x, d.y};
+    }
+  }
+
+  /// The ends of rows that are not a whole number of runs.
+  CUTLASS_DEVICE static void copy_short_runs(const Rows<Element>& from, int channel, Stored* to,
+                                             int pitch) {
+    asm volatile("" ::: "memory");  // These stores follow those of another type to the same place.
+    const int elements = own_elements(from, channel) % kRun;
+    const int rows = min(from.count - own_row(), kRows);
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int i = 0; i < elements; ++i) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int row = 0; row < rows; row += kPassRows) {
+        to[row * pitch + i] = static_cast<Stored>(own_start(from, channel)[row * from.stride + i]);
+      }
+    }
+  }
+
+  uint4 runs_[kPasses];
+};
+
+}  // namespace fused_mha::portable

@@ -1,0 +1,118 @@
+// Plans for every GPU. They need neither a GPU nor built kernels.
+#include "host/plan.h"
+
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <set>
+
+namespace fused_mha {
+namespace {
+
+constexpr int kArchs[] = {50, 53, 61, 70, 72, 75, 80, 86, 87, 89, 90, 100, 120};
+constexpr DType kDTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32};
+
+Problem problem_of(int length, int head_size, int value_size) {
+  Problem problem;
+  problem.batch = 16;
+  problem.queries = problem.keys = length;
+  problem.heads = problem.kv_heads = 16;
+  problem.head_size = head_size;
+  problem.value_size = value_size;
+  return problem;
+}
+
+Plan planned(const Problem& problem, Direction direction, int arch) {
+  Plan plan;
+  const Status status = make_plan(problem, direction, {arch, 80}, plan);
+  EXPECT_TRUE(status.ok()) << "SM " << arch << ": " << status.message;
+  return plan;
+}
+
+TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
+  std::set<std::string> used;
+  for (int arch : kArchs) {
+    for (DType dtype : kDTypes) {
+      for (auto [head_size, value_size] : {std::pair(1, 64), {65, 8}, {192, 128}, {8, 256}}) {
+        for (int length : {100, 6144}) {
+          Problem problem = problem_of(length, head_size, value_size);
+          problem.dtype = dtype;
+          for (int route = 0; route < 3; ++route) {
+            problem.deterministic = route == 2;
+            const Direction direction = route == 0 ? Direction::kForward : Direction::kBackward;
+            for (const Launch& launch : planned(problem, direction, arch).launches) {
+              const Kernel& kernel = *launch.kernel;
+              used.insert(kernel.name);
+              EXPECT_LE(kernel.code.shared_bytes, shared_memory_limit(arch)) << kernel.name;
+              EXPECT_LE(kernel.family, arch);
+              EXPECT_TRUE(family_takes(kernel.family, dtype));
+              EXPECT_GE(kernel.tiling.head_size, head_size);
+              EXPECT_GE(kernel.tiling.value_size, value_size);
+              EXPECT_FALSE(problem.deterministic && launch.pass == Pass::kDqDkDv);
+            }
+          }
+        }
+      }
+    }
+  }
+  for (const Kernel& kernel : kernel_table()) EXPECT_TRUE(used.count(kernel.name)) << kernel.name;
+}
+
+TEST(Plan, SharedMemoryDecidesBetweenKernelsOfOneFamily) {
+  const auto name = [](int arch) {
+    return planned(problem_of(4096, 128, 128), Direction::kBackward, arch)
+        .launches.at(0)
+        .kernel->name;
+  };
+  EXPECT_STREQ(name(80), "sm80_dqdkdv_128");
+  EXPECT_STREQ(name(100), "sm80_dqdkdv_128");
+  EXPECT_STREQ(name(89), "sm80_dqdkdv_128_lean");
+  EXPECT_STREQ(name(120), "sm80_dqdkdv_128_lean");
+}
+
+TEST(Plan, ForwardCanDoWithoutAWorkspace) {
+  Problem problem = problem_of(4096, 64, 64);
+  problem.causal = Causal::kBottomRight;
+  problem.forward_without_workspace = true;
+  for (int arch : kArchs)
+    EXPECT_EQ(planned(problem, Direction::kForward, arch).workspace_bytes, 0u);
+}
+
+TEST(Plan, FewKeyTilesAreSplitOverTheGpu) {
+  Problem problem = problem_of(8192, 64, 64);
+  problem.batch = problem.kv_heads = 1;
+  problem.keys = 77;
+  for (int arch : kArchs) {
+    EXPECT_GT(planned(problem, Direction::kBackward, arch).launches.at(0).partition.splits, 8);
+  }
+}
+
+TEST(Plan, NamesWhatIsWrong) {
+  const auto message = [](auto change, int arch = 80) {
+    Problem problem = problem_of(8, 8, 8);
+    change(problem);
+    Plan plan;
+    return make_plan(problem, Direction::kForward, {arch, 80}, plan).message;
+  };
+  EXPECT_EQ(message([](Problem& p) { p.keys = -1; }), "keys is negative");
+  EXPECT_EQ(message([](Problem& p) { p.kv_heads = 3; }), "heads is not a multiple of kv_heads");
+  EXPECT_EQ(message([](Problem& p) { p.window_left = -2; }), "a window side is below -1");
+  EXPECT_EQ(message([](Problem& p) { p.scale = NAN; }), "scale is not finite");
+  EXPECT_EQ(message([](Problem& p) { p.dtype = DType(7); }), "dtype is not a DType");
+  EXPECT_EQ(message([](Problem& p) { p.value_size = 257; }), "kernels take head sizes up to 256");
+  EXPECT_EQ(message([](Problem& p) { p.batch = p.outer = INT64_MAX; }),
+            "there are too many rows over all items and heads");
+  EXPECT_EQ(message([](Problem&) {}, 37), "there are no kernels for SM 37");
+}
+
+TEST(IsSupported, FollowsWhatWasBuilt) {
+  for (const Kernel& kernel : kernel_table()) {
+    if (kernel.function(DType::kFloat16)) {
+      EXPECT_TRUE(is_supported(kernel.family, DType::kFloat16));
+    }
+  }
+  EXPECT_EQ(is_supported(37, DType::kFloat32).code, Status::Code::kUnsupported);
+}
+
+}  // namespace
+}  // namespace fused_mha
