@@ -1,6 +1,5 @@
 """`torch.ops.fused_mha.attention`, and the way round the dispatcher for plain eager calls."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,10 +11,8 @@ from .._checks import describe
 from .._problem import Operands, Options
 from . import autograd, opaque
 
-_Forward = Callable[[Operands, Options], tuple[Tensor, Tensor]]
 
-
-def _run(forward: _Forward, operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+def _run(forward: autograd.Forward, operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
     # Drawn inside the opaque operator, compile would merge two calls with equal arguments.
     if options.dropout_p > 0:
         operands = operands._replace(seed=dropout.draw_seed(operands.q.device))

@@ -17,7 +17,7 @@ from .._backends import pytorch
 from .._problem import DIFFERENTIABLE, Gradients, Operands, Options, Upstream
 from . import opaque
 
-_Forward = Callable[[Operands, Options], tuple[Tensor, Tensor]]
+Forward = Callable[[Operands, Options], tuple[Tensor, Tensor]]
 
 
 def _needs_graph(tensors: Iterable[Tensor | None]) -> bool:
@@ -35,7 +35,7 @@ def _spread(values: Iterable[Tensor], places: Sequence[bool]) -> list[Tensor | N
 
 class FusedAttention(_torch.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, run: _Forward, options: Options, *operands: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, run: Forward, options: Options, *operands: Any) -> tuple[Tensor, Tensor]:
         out, lse = run(Operands(*operands), options)
         ctx.save_for_backward(out, lse, *operands)
         ctx.set_materialize_grads(False)
