@@ -45,6 +45,8 @@ add_library(fused_mha STATIC
   csrc/host/launch.cpp
   csrc/host/memory_efficient_attention.cpp
   csrc/host/plan.cpp
+  csrc/interleaved/launch.cpp
+  csrc/interleaved/plan.cpp
   csrc/sm90/tensor_map.cpp)
 add_library(fused_mha::fused_mha ALIAS fused_mha)
 add_kernels(fused_mha)

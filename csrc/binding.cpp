@@ -5,6 +5,7 @@
 #include <array>
 #include <optional>
 
+#include "fused_mha/interleaved.h"
 #include "host/device.h"
 
 namespace py = pybind11;
@@ -81,6 +82,46 @@ std::optional<std::string> missing_code(int device, int arch, DType dtype) {
   return std::nullopt;
 }
 
+/// An address, and the strides of the first two dimensions.
+using Matrices = std::pair<uintptr_t, std::array<int64_t, 2>>;
+
+interleaved::Input unwrap(const Matrices& tensor) {
+  return {reinterpret_cast<void*>(tensor.first), tensor.second};
+}
+
+interleaved::Output unwrap(uintptr_t address) { return {reinterpret_cast<void*>(address)}; }
+
+template <class Argument>
+using Wrapped =
+    std::conditional_t<std::is_same_v<Argument, interleaved::Input>, Matrices, uintptr_t>;
+
+template <class... Arguments>
+auto wrap(Status (*function)(const interleaved::Params&, Arguments...)) {
+  return [function](const interleaved::Params& params, Wrapped<Arguments>... arguments) {
+    const py::gil_scoped_release released;
+    check(function(params, unwrap(arguments)...));
+  };
+}
+
+void bind_interleaved(py::module_& module) {
+  using namespace interleaved;
+  py::class_<interleaved::Params>(module, "Interleaved")
+      .def(py::init([](DType dtype, int arch, int64_t batch, int64_t queries, int64_t keys,
+                       int64_t heads, int64_t head_size, int device, uintptr_t stream) {
+        return interleaved::Params{dtype,     arch,   batch,
+                                   queries,   keys,   heads,
+                                   head_size, device, reinterpret_cast<cudaStream_t>(stream)};
+      }))
+      .def("selfatt_qk", wrap(selfatt_qk))
+      .def("selfatt_qk_backward", wrap(selfatt_qk_backward))
+      .def("selfatt_valatt", wrap(selfatt_valatt))
+      .def("selfatt_valatt_backward", wrap(selfatt_valatt_backward))
+      .def("encdec_qk", wrap(encdec_qk))
+      .def("encdec_qk_backward", wrap(encdec_qk_backward))
+      .def("encdec_valatt", wrap(encdec_valatt))
+      .def("encdec_valatt_backward", wrap(encdec_valatt_backward));
+}
+
 }  // namespace
 }  // namespace fused_mha
 
@@ -106,6 +147,7 @@ PYBIND11_MODULE(_C, module) {
            "kv_heads"_a, "head_size"_a, "value_size"_a, "scale"_a, "causal"_a, "window_left"_a,
            "window_right"_a, "query_position"_a, "key_position"_a, "deterministic"_a);
 
+  bind_interleaved(module);
   module.def("plan", &describe_plan);
   module.def("missing_code", &missing_code);
 

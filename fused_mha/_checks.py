@@ -11,7 +11,7 @@ from torch import Tensor
 from ._problem import OPEN, Operands, Options
 from .arch import chosen_arch
 
-_FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _INDICES = (torch.int32, torch.int64)
 _INTEGERS = (torch.uint8, torch.int8, torch.int16, *_INDICES)
 _TENSOR_OPTIONS = ("mask", "bias", "q_lengths", "kv_lengths", "alibi_slopes", "sinks")
@@ -31,6 +31,12 @@ def require_bool(name: str, value: object, expected: str = "a bool") -> bool:
     if not isinstance(value, (bool, torch.SymBool)):
         raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
     return True if value else False  # noqa: SIM210 - unlike bool(), this makes compile decide
+
+
+def require_integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
+        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
+    return int(value)
 
 
 def _number(name: str, value: Any) -> float:
@@ -97,7 +103,7 @@ def op_keywords(
     return keywords
 
 
-def _check_dtype(name: str, tensor: Tensor, allowed: Collection[torch.dtype]) -> None:
+def check_dtype(name: str, tensor: Tensor, allowed: Collection[torch.dtype]) -> None:
     if tensor.dtype not in allowed:
         expected = " or ".join(str(dtype) for dtype in dict.fromkeys(allowed))
         raise TypeError(f"{name} must be {expected}, got {tensor.dtype}")
@@ -109,7 +115,7 @@ def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
 
 
 def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
-    _check_dtype("q", q, _FLOATS)
+    check_dtype("q", q, FLOATS)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
     _check_device("k", k, q)
@@ -143,7 +149,7 @@ def _fit(
     """Gives `tensor` the rank of `[*loose, *exact]`. It may broadcast over the `loose` sizes."""
     if tensor is None:
         return None
-    _check_dtype(name, tensor, dtypes)
+    check_dtype(name, tensor, dtypes)
     _check_device(name, tensor, q)
     missing = len(loose) + len(exact) - tensor.dim()
     shape = (1,) * missing + tuple(tensor.shape)
@@ -161,7 +167,7 @@ def _fit(
 def _check_lengths(name: str, lengths: Tensor | None, q: Tensor) -> None:
     if lengths is None:
         return
-    _check_dtype(name, lengths, _INDICES)
+    check_dtype(name, lengths, _INDICES)
     if not lengths.is_cpu:
         _check_device(name, lengths, q)
     if lengths.shape != q.shape[:-3]:
@@ -170,17 +176,20 @@ def _check_lengths(name: str, lengths: Tensor | None, q: Tensor) -> None:
         )
 
 
-def _autocast(
-    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    device = q.device.type
+def autocast(*tensors: Tensor) -> Sequence[Tensor]:
+    """Casts as PyTorch's matrix products do."""
+    device = tensors[0].device.type
     if not torch.amp.is_autocast_available(device) or not torch.is_autocast_enabled(device):
-        return q, k, v, bias
+        return tensors
     dtype = torch.get_autocast_dtype(device)
-    q, k, v = (t.to(dtype) if t.dtype in _FLOATS[:3] else t for t in (q, k, v))
-    if bias is not None and bias.dtype in _FLOATS[:2] and bias.dtype != dtype:
-        bias = bias.float()  # The other 16-bit type would lose range or digits.
-    return q, k, v, bias
+    return [t.to(dtype) if t.dtype in FLOATS[:3] else t for t in tensors]
+
+
+def _autocast_bias(bias: Tensor) -> Tensor:
+    if bias.dtype not in FLOATS[:2]:
+        return bias
+    # The other 16-bit type would lose range or digits.
+    return bias if autocast(bias.new_empty(0))[0].dtype == bias.dtype else bias.float()
 
 
 def _options(
@@ -234,7 +243,9 @@ def describe(
     arch: int = 0,
 ) -> tuple[Operands, Options]:
     """The problem behind the operator's arguments, still without a dropout seed."""
-    q, k, v, bias = _autocast(q, k, v, bias)
+    q, k, v = autocast(q, k, v)
+    if bias is not None and bias.dtype != q.dtype:
+        bias = _autocast_bias(bias)
     _check_qkv(q, k, v)
     window = (OPEN, OPEN) if window is None else window
     options = _options(
@@ -260,8 +271,8 @@ def describe(
         k,
         v,
         _fit("bias", bias, q, (q.dtype, torch.float32), loose=scores),
-        _fit("alibi_slopes", alibi_slopes, q, _FLOATS, loose=batch, exact=(heads,)),
-        _fit("sinks", sinks, q, _FLOATS, loose=batch, exact=(heads,)),
+        _fit("alibi_slopes", alibi_slopes, q, FLOATS, loose=batch, exact=(heads,)),
+        _fit("sinks", sinks, q, FLOATS, loose=batch, exact=(heads,)),
         _fit("mask", mask, q, (torch.bool, *_INTEGERS), loose=scores),
         _fit("segment_ids of queries", q_segment_ids, q, _INTEGERS, loose=batch, exact=(queries,)),
         _fit("segment_ids of keys", kv_segment_ids, q, _INTEGERS, loose=batch, exact=(keys,)),

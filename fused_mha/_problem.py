@@ -1,6 +1,6 @@
 """The one description of an attention call that entry points make and backends take."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -42,6 +42,7 @@ class Options(NamedTuple):
     softcap: float  # 0 for none.
     dropout_p: float
     arch: int  # From `use_arch`, so that backward follows forward; 0 for the GPU's own.
+    packed: int = 1  # So many of q, k and v, from the end, are one tensor: see `slots`.
 
 
 class Upstream(NamedTuple):
@@ -51,6 +52,22 @@ class Upstream(NamedTuple):
     grad_lse: Tensor | None
     out: Tensor
     lse: Tensor
+
+
+def slots(operands: Operands, options: Options) -> list[tuple[int, slice]]:
+    """For q, k and v: the operand that holds each and gets its gradient, and its channels there."""
+    own = 3 - options.packed
+    size = operands.v.shape[-1] // options.packed
+    shared = [(own, slice(i * size, (i + 1) * size)) for i in range(options.packed)]
+    return [(index, slice(None)) for index in range(own)] + shared
+
+
+def unpack(operands: Operands, options: Options) -> Operands:
+    if options.packed == 1:
+        return operands
+    tensors: Any = operands
+    q, k, v = (tensors[holder][..., channels] for holder, channels in slots(operands, options))
+    return operands._replace(q=q, k=k, v=v)
 
 
 def accumulator_dtype(q: Tensor) -> torch.dtype:

@@ -20,15 +20,22 @@ _BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
 
 
+def is_transformed() -> bool:
+    """Whether tensors may be batched or carry tangents."""
+    return (
+        torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or torch._C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
+    )
+
+
 def is_plain_eager(tensors: Iterable[object]) -> bool:
     """Whether nothing could observe or transform an operator, so that a call may bypass it."""
     return not (
         torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
+        or is_transformed()
         or torch._C._len_torch_dispatch_stack()
         or torch._C._is_torch_function_mode_enabled()
-        or torch._C._dispatch_tls_is_dispatch_key_included(_BATCHED_GRADIENTS)
         or torch._C._get_tracing_state()
         or torch._C._autograd._profiler_enabled()
         or any(type(t) not in _PLAIN_TYPES for t in tensors)

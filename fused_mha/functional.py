@@ -81,7 +81,7 @@ def attention(
         sinks=sinks,
         dropout_p=dropout_p,
     )
-    out, lse = _ops.attention(q, k, v, keywords)
+    out, lse = _ops.attention(q, k, v, **keywords)
     return (out, lse) if return_lse else out
 
 

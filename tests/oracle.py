@@ -89,3 +89,21 @@ def attention(
         probabilities = probabilities * dropout_factors
     out = probabilities.to(v.dtype) @ v
     return out.transpose(-2, -3), torch.where(is_empty, -torch.inf, lse).squeeze(-1)
+
+
+def slots(tensor, heads, count):
+    """The `count` tensors `[B, S, H, D]` that an interleaved `[S, B, H * count * D]` holds."""
+    length, batch, width = tensor.shape
+    by_slot = tensor.reshape(length, batch, heads, count, width // heads // count)
+    return by_slot.transpose(0, 1).unbind(3)
+
+
+def interleaved_product(name, tensors, heads):
+    count = 3 if "selfatt" in name else 2
+    if name.endswith("qk"):
+        q = slots(tensors[0], heads, 3 if count == 3 else 1)[0]
+        k = slots(tensors[-1], heads, count)[-2]
+        return (torch.einsum("bihd,bjhd->bhij", q, k) * q.shape[-1] ** -0.5).flatten(0, 1)
+    v = slots(tensors[0], heads, count)[-1]
+    weights = tensors[1].unflatten(0, (v.shape[0], heads))
+    return torch.einsum("bhij,bjhd->ibhd", weights, v).flatten(2)

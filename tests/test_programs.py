@@ -4,6 +4,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import torch
 
 from fused_mha.bench.__main__ import main as bench
 from fused_mha.bench.cases import parse_case
-from fused_mha.bench.entrants import Entrant
+from fused_mha.bench.entrants import Entrant, entrants_for
 from fused_mha.bench.measure import MODES, measure
 
 ROOT = Path(__file__).parents[1]
@@ -40,6 +41,13 @@ def test_bench_gives_no_time_to_a_wrong_or_refusing_peer(device):
     assert timings[1].failure == "refused: no such kernel"
 
 
+@pytest.mark.parametrize("operation", ["qk", "valatt", "fused"])
+def test_bench_entrants_agree_on_interleaved_cases(operation):
+    case = replace(parse_case("x", "y", "2,9,3,8", dtype="float32"), operation=operation)
+    entrants = [entrant for entrant in entrants_for(operation, False) if not entrant.needs_gpu]
+    assert [t.failure for t in measure(case, entrants, MODES, torch.device("cpu"))] == [None] * 4
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -66,7 +74,7 @@ def test_the_example_learns_as_pytorch_does():
     assert ours == pytest.approx(theirs, rel=0.01)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/interleaved.md"])
 def test_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

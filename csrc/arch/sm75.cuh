@@ -44,8 +44,8 @@ struct LdmatrixProducts {
     return words;
   }
 
-  template <class T, int kPitch, bool kByDepth>
-  CUTLASS_DEVICE static uint4 left_block(Matrix<T, kPitch, kByDepth> a, int block, int k) {
+  template <class Side>
+  CUTLASS_DEVICE static uint4 left_block(const Side& a, int block, int k) {
     return load_block</*kIndexFirst=*/true>(a, kWarpRows * block, 16 * k);
   }
 

@@ -7,6 +7,11 @@
 
 namespace fused_mha {
 
+/// Kernels move so many bytes at a time.
+inline constexpr int kRunBytes = 16;
+
+constexpr int element_bytes(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
+
 template <class Element, class Pointer>
 CUTLASS_HOST_DEVICE Element* row_address(const View<Pointer>& view, int outer, int batch, int head,
                                          int row) {

@@ -13,7 +13,7 @@ Status find_built(int arch, DType dtype, const Kernel*& found) {
     found = &kernel;
     if (kernel.family == family && kernel.function(dtype)) return {};
   }
-  return unsupported("this build has no sm" + std::to_string(family) + " kernels");
+  return no_kernels(family);
 }
 
 }  // namespace
@@ -40,16 +40,23 @@ Status DeviceScope::facts(int arch, DeviceFacts& facts) const {
       cudaDeviceGetAttribute(&facts.multiprocessors, cudaDevAttrMultiProcessorCount, device_));
 }
 
+Status no_kernels(int family) {
+  return unsupported("this build has no sm" + std::to_string(family) + " kernels");
+}
+
 Status load_kernel(const Kernel& kernel, DType dtype) {
   if (!kernel.function(dtype)) return unsupported(std::string("this build has no ") + kernel.name);
+  return load_function(kernel.function(dtype), kernel.code.shared_bytes, kernel.family);
+}
+
+Status load_function(const void* function, int shared_bytes, int family) {
   const cudaError_t error =
-      cudaFuncSetAttribute(kernel.function(dtype), cudaFuncAttributeMaxDynamicSharedMemorySize,
-                           kernel.code.shared_bytes);
+      cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes);
   if (error != cudaErrorNoKernelImageForDevice && error != cudaErrorInvalidDeviceFunction) {
     return as_status(error);
   }
   cudaGetLastError();  // This is an answer, and must not fail the caller's next check.
-  return unsupported("this build's sm" + std::to_string(kernel.family) +
+  return unsupported("this build's sm" + std::to_string(family) +
                      " kernels were not compiled for this GPU");
 }
 

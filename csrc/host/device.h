@@ -23,8 +23,11 @@ class DeviceScope {
   int device_ = -1, previous_ = -1;
 };
 
-/// Readies `kernel` for a launch on the current device, or says why this build cannot.
+Status no_kernels(int family);
+
+/// These ready a kernel for a launch on the current device, or say why this build cannot.
 Status load_kernel(const Kernel& kernel, DType dtype);
+Status load_function(const void* function, int shared_bytes, int family);
 
 /// Whether `device` can run this build's kernels for `arch` and `dtype`.
 Status runs_on(int device, int arch, DType dtype);

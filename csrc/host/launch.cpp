@@ -8,17 +8,8 @@
 namespace fused_mha {
 namespace {
 
-/// Kernels move so many bytes at a time.
-constexpr int kRunBytes = 16;
-
 bool is_aligned(const void* pointer) {
   return reinterpret_cast<uintptr_t>(pointer) % kRunBytes == 0;
-}
-
-Status check_pointer(const char* name, const void* pointer, int element_bytes) {
-  if (!pointer) return invalid(std::string(name) + " is null");
-  if (reinterpret_cast<uintptr_t>(pointer) % element_bytes == 0) return {};
-  return invalid(std::string(name) + " is not aligned to its element type");
 }
 
 /// The sizes of the four kinds of tensor.
@@ -138,7 +129,7 @@ class Call {
   }
 
   bool is_sm90() const { return plan_.launches.front().kernel->family == 90; }
-  int element_bytes() const { return problem_.dtype == DType::kFloat32 ? 4 : 2; }
+  int element_bytes() const { return fused_mha::element_bytes(problem_.dtype); }
   int run_elements() const { return kRunBytes / element_bytes(); }
 
   bool has_lengths() const { return params_.q_lengths.data || params_.kv_lengths.data; }

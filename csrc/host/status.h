@@ -20,6 +20,12 @@ inline Status unsupported(std::string message) {
   return {Status::Code::kUnsupported, std::move(message)};
 }
 
+inline Status check_pointer(const char* name, const void* pointer, int element_bytes) {
+  if (!pointer) return invalid(std::string(name) + " is null");
+  if (reinterpret_cast<uintptr_t>(pointer) % element_bytes == 0) return {};
+  return invalid(std::string(name) + " is not aligned to its element type");
+}
+
 inline Status as_status(Status status) { return status; }
 
 inline Status as_status(cudaError_t error) {

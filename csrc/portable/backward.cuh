@@ -17,29 +17,6 @@
 
 namespace fused_mha::portable {
 
-/// One warp's part of a `kAllRows x kAllColumns` result. The squarer it is, the less it loads.
-template <int kAllRows, int kAllColumns, int kWarps, int kMinColumns = 16>
-struct WarpPart {
-  static constexpr int kAcross = [] {
-    int across = 1;
-    while (across < kWarps && kAllColumns / across / 2 >= kMinColumns &&
-           kAllColumns / across > kAllRows * across / kWarps) {
-      across *= 2;
-    }
-    return across;
-  }();
-  static constexpr int kRows = kAllRows * kAcross / kWarps, kColumns = kAllColumns / kAcross;
-  static constexpr int kBlocks = kRows / kWarpRows;
-  static_assert(kBlocks >= 1 && kRows % kWarpRows == 0 && kColumns % kMinColumns == 0);
-
-  using Sums = WarpSums<kRows, kColumns>;
-
-  int row, column;
-
-  CUTLASS_DEVICE explicit WarpPart(int warp)
-      : row(warp / kAcross * kRows), column(warp % kAcross * kColumns) {}
-};
-
 template <class Arch, const Tiling& kTiling>
 struct Backward {
   using Arguments = BackwardArguments<Source>;
@@ -182,16 +159,6 @@ struct Backward {
       });
     });
     return statistic;
-  }
-
-  template <class Tile>
-  CUTLASS_DEVICE static void round_and_share(typename ScorePart::Sums& sums, Tile& tile,
-                                             ScorePart part) {
-    unroll<ScorePart::kBlocks>([&](int block) {
-      Operand<Stored, ScorePart::kColumns> rounded;
-      to_operand(sums[block], rounded);
-      share(rounded, tile, part.row + block * kWarpRows, part.column);
-    });
   }
 
   CUTLASS_DEVICE static void add_grad_q(const Arguments& arguments, Shared& shared,

@@ -172,26 +172,6 @@ class Pipeline {
   Transfer<Arch, kTiling.rows, kChunk, kThreads> owned_;
 };
 
-/// Writes a warp's 16 rows to a tile, from `(row, column)` on.
-template <class Registers, class Tile>
-CUTLASS_DEVICE void share(const Registers& operand, Tile& tile, int row, int column) {
-  using Pair = std::conditional_t<sizeof(typename Registers::value_type) == 2, uint32_t, float2>;
-  unroll<kColumnsOf<Registers> / 4>([&](int i) {
-    auto& to = reinterpret_cast<Pair&>(
-        tile.rows[row + lane_row(i % 2)][column + i / 2 * 8 + 2 * quad_lane()]);
-    if constexpr (std::is_same_v<Pair, float2>) {
-      to = {operand(2 * i), operand(2 * i + 1)};
-    } else {
-      to = cute::recast<const uint32_t>(operand)(i);
-    }
-  });
-}
-
-template <class Sums, size_t kBlocks>
-CUTLASS_DEVICE void set_zero(cute::array<Sums, kBlocks>& sums) {
-  unroll<kBlocks>([&](int block) { cute::clear(sums[block]); });
-}
-
 /// One block does one work item. `Block` has `Shared`, `Arguments`, `kThreads` and
 /// `run`.
 template <class Block>

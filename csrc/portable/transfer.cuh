@@ -1,9 +1,8 @@
 // Moves a block of rows from global to shared memory, with zeros for all that is past an end.
 #pragma once
 
-#include <cuda_fp16.h>
-
 #include "arch/matrix.cuh"
+#include "arch/runs.cuh"
 #include "portable/arguments.h"
 
 namespace fused_mha::portable {
@@ -39,7 +38,7 @@ class Transfer {
   using Element = typename Arch::Element;
   using Stored = typename Arch::Stored;
 
-  static constexpr int kRun = 16 / sizeof(Element), kRowRuns = kChannels / kRun;
+  static constexpr int kRun = kRunBytes / sizeof(Element), kRowRuns = kChannels / kRun;
   static constexpr int kPassRows = kThreads / kRowRuns, kPasses = kRows / kPassRows;
   static_assert(kThreads % kRowRuns == 0 && kRows % kPassRows == 0);
 
@@ -56,13 +55,14 @@ class Transfer {
         runs_[pass] = pass * kPassRows < rows && elements == kRun ? __ldg(run) : uint4{};
       });
     } else if (from.count >= kRows && channel + kChannels <= from.channels) {
-      unroll<kPasses>(
-          [&](int pass) { copy_async(source + pass * step, place(to, pass, column), 16); });
+      unroll<kPasses>([&](int pass) {
+        copy_run_async(source + pass * step, place(to, pass, column), kRunBytes);
+      });
     } else {
       CUTLASS_PRAGMA_NO_UNROLL
       for (int pass = 0; pass < kPasses; ++pass) {
-        copy_async(source + pass * step, place(to, pass, column),
-                   pass * kPassRows < rows ? elements * sizeof(Element) : 0);
+        copy_run_async(source + pass * step, place(to, pass, column),
+                       pass * kPassRows < rows ? elements * sizeof(Element) : 0);
       }
     }
   }
@@ -71,7 +71,7 @@ class Transfer {
   template <class Tile>
   CUTLASS_DEVICE void finish(const Rows<Element>& from, int channel, Tile& to, int column = 0) {
     if constexpr (!Arch::kAsyncLoads) {
-      unroll<kPasses>([&](int pass) { store(runs_[pass], place(to, pass, column)); });
+      unroll<kPasses>([&](int pass) { store_run<Element>(runs_[pass], place(to, pass, column)); });
       if (from.channels % kRun != 0)
         copy_short_runs(from, channel, place(to, 0, column), Tile::kPitch);
     }
@@ -86,37 +86,12 @@ class Transfer {
     return min(max(from.channels - channel - own_channel(), 0), kRun);
   }
 
-  /// Reads `bytes`, and fills the rest of the run with zeros.
-  CUTLASS_DEVICE static void copy_async(const Element* from, Stored* to, int bytes) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
-                 :
-                 : "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(bytes));
-  }
-
   CUTLASS_DEVICE static int own_row() { return threadIdx.x / kRowRuns; }
   CUTLASS_DEVICE static int own_channel() { return threadIdx.x % kRowRuns * kRun; }
 
   template <class Tile>
   CUTLASS_DEVICE static Stored* place(Tile& tile, int pass, int column) {
     return &tile.rows[own_row() + pass * kPassRows][column + own_channel()];
-  }
-
-  CUTLASS_DEVICE static float2 widen(uint32_t pair) {
-    if constexpr (std::is_same_v<Element, cutlass::half_t>) {
-      return __half22float2(reinterpret_cast<const __half2&>(pair));
-    } else {
-      return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
-    }
-  }
-
-  CUTLASS_DEVICE static void store(uint4 run, Stored* to) {
-    if constexpr (std::is_same_v<Element, Stored>) {
-      *reinterpret_cast<uint4*>(to) = run;
-    } else {
-      const float2 a = widen(run.x), b = widen(run.y), c = widen(run.z), d = widen(run.w);
-      reinterpret_cast<float4*>(to)[0] = {a.x, a.y, b.x, b.y};
-      reinterpret_cast<float4*>(to)[1] = {c.x, c.y, d.x, d.y};
-    }
   }
 
   /// The ends of rows that are not a whole number of runs.

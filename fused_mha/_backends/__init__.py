@@ -30,5 +30,5 @@ def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
 def backward(
     upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool]
 ) -> Gradients:
-    run = pytorch.backward if cuda.obstacle(operands, options, backward=True) else cuda.backward
-    return run(upstream, operands, options, wanted)
+    obstacle = cuda.obstacle(operands, options, backward=True)
+    return (pytorch.backward if obstacle else cuda.backward)(upstream, operands, options, wanted)

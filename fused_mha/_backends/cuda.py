@@ -9,9 +9,18 @@ import torch
 from torch import Tensor
 
 from .. import _torch
-from .._problem import Gradients, Operands, Options, Upstream, empty_like, empty_results
+from .._problem import (
+    Gradients,
+    Operands,
+    Options,
+    Upstream,
+    empty_like,
+    empty_results,
+    slots,
+    unpack,
+)
 from . import layout
-from .plan import _C, NO_KERNELS, c_dtype, gpu_of, make_plan
+from .plan import _C, NO_FLOAT64, NO_KERNELS, c_dtype, gpu_of, make_plan
 
 
 @cache
@@ -36,15 +45,21 @@ def _warn(message: str) -> None:
     warnings.warn(message, stacklevel=1)
 
 
+def device_obstacle(tensor: Tensor, arch: int) -> str | None:
+    """Why no kernel will run on this tensor's device and dtype, if none will."""
+    if not tensor.is_cuda:
+        return f"the kernels need an NVIDIA GPU, and q is on {tensor.device}"
+    if tensor.dtype == torch.float64:
+        return NO_FLOAT64
+    return _missing_code(tensor.get_device(), arch, tensor.dtype)
+
+
 def obstacle(operands: Operands, options: Options, backward: bool = False) -> str | None:
     """Why the kernels will not run a problem, if they will not."""
-    q = operands.q
-    if not q.is_cuda:
-        return f"the kernels need an NVIDIA GPU, and q is on {q.device}"
-    device = q.get_device()
-    if q.dtype != torch.float64 and (reason := _missing_code(device, options.arch, q.dtype)):
+    if reason := device_obstacle(operands.q, options.arch):
         return reason
-    plan = make_plan(operands, options, gpu_of(device, options.arch), backward=backward)
+    gpu = gpu_of(operands.q.get_device(), options.arch)
+    plan = make_plan(unpack(operands, options), options, gpu, backward=backward)
     missing = [launch.kernel for launch in plan.launches if not launch.is_built]
     return f"this build has no {missing[0]}" if missing else plan.obstacle
 
@@ -110,6 +125,7 @@ class _Call:
 
 
 def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+    operands = unpack(operands, options)
     out, lse = empty_results(operands.q, operands.v)
     call = _Call(operands, batch_split(operands))
     call.params(options, call.output(out), lse, backward=False).forward()
@@ -121,7 +137,13 @@ def backward(
     upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool]
 ) -> Gradients:
     grad_out, grad_lse, out, lse = upstream
-    gradients = [empty_like(t) for t in (operands.q, operands.k, operands.v)]
+    stored = [empty_like(t) for t in (operands.q, operands.k, operands.v)[: 4 - options.packed]]
+    gradients = (
+        [stored[holder][..., channels] for holder, channels in slots(operands, options)]
+        if options.packed > 1
+        else stored
+    )
+    operands = unpack(operands, options)
     call = _Call(operands, batch_split(operands, grad_out, out))
     call.params(options, call.input(out), lse.contiguous(), backward=True).backward(
         call.input(grad_out),
@@ -129,4 +151,4 @@ def backward(
         *(call.output(gradient) for gradient in gradients),
     )
     call.finish()
-    return tuple(gradients[index] if is_wanted else None for index, is_wanted in enumerate(wanted))
+    return tuple(stored[index] if is_wanted else None for index, is_wanted in enumerate(wanted))

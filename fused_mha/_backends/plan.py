@@ -17,6 +17,7 @@ if importlib.util.find_spec("fused_mha._C"):
     _C = importlib.import_module("fused_mha._C")
 
 NO_KERNELS = "this build has no kernels"
+NO_FLOAT64 = "no kernel takes float64"
 _WITHOUT_KERNELS = ("bias", "alibi_slopes", "sinks", "mask", "q_segment_ids")
 
 
@@ -86,7 +87,7 @@ def _plan(
     if options.softcap or options.dropout_p:
         return Plan(f"no kernel takes {'softcap' if options.softcap else 'dropout'}")
     if dtype == torch.float64:
-        return Plan("no kernel takes float64")
+        return Plan(NO_FLOAT64)
     problem = _C.Problem(
         dtype=c_dtype(dtype),
         arch=gpu.arch,

@@ -6,13 +6,24 @@ from. So nothing here reads a tensor's values, and results are made from their f
 has every transform that later parts have.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from .. import _torch
-from .._problem import Gradients, Operands, Options, Upstream, empty_like, empty_results, meta_like
+from .._problem import (
+    Gradients,
+    Operands,
+    Options,
+    Upstream,
+    empty_like,
+    empty_results,
+    meta_like,
+    slots,
+    unpack,
+)
 from .scores import Chunk, Scores
 
 _ALL = slice(None)
@@ -35,6 +46,9 @@ class _Sum:
         window = self._total[(_ALL,) * (self._total.dim() - len(index)) + index]
         window.add_(part.sum_to_size(window.shape).to(window.dtype))
 
+    def add_rows(self, channels: slice, heads_first: Tensor, rows: slice) -> None:
+        self.add(heads_first.transpose(-2, -3), rows, _ALL, channels)
+
     def total(self, dtype: torch.dtype) -> Tensor:
         assert self._total is not None
         return self._total.to(dtype)
@@ -42,6 +56,7 @@ class _Sum:
 
 def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
     with _torch.without_autocast():
+        operands = unpack(operands, options)
         scores = Scores(operands, options)
         out, lse = (_Sum(t) for t in empty_results(meta_like(operands.q), operands.v))
         for chunk in scores.chunks():
@@ -49,7 +64,7 @@ def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
             weights = scores.drop(chunk, softmax.weights)
             values = scores.weigh(weights, scores.v[..., chunk.columns, :])
             values = (values * (scores.gain / softmax.total)).masked_fill(softmax.is_empty, 0)
-            out.add(values.transpose(-2, -3), chunk.rows, _ALL, _ALL)
+            out.add_rows(_ALL, values, chunk.rows)
             lse.add(softmax.lse().squeeze(-1), chunk.rows)
         return out.total(operands.q.dtype), lse.total(scores.dtype)
 
@@ -59,20 +74,26 @@ def backward(
 ) -> Gradients:
     """Recomputes the softmax: a large bias would round a saved log-sum-exp too coarsely."""
     with _torch.without_autocast():
-        scores = Scores(operands, options)
+        scores = Scores(unpack(operands, options), options)
         tensors = {
             name: tensor
             for name, tensor, is_wanted in zip(Operands._fields, operands, wanted, strict=False)
             if is_wanted and tensor is not None
         }
         sums = {name: _Sum(empty_like(meta_like(t, scores.dtype))) for name, t in tensors.items()}
+        targets: dict[str, Callable[..., None]] = {name: total.add for name, total in sums.items()}
+        for name, (holder, channels) in zip("qkv", slots(operands, options), strict=True):
+            if total := sums.get("qkv"[holder]):
+                targets[name] = partial(total.add_rows, channels)
         for chunk in scores.chunks():
-            _add_gradients(scores, chunk, upstream, sums)
+            _add_gradients(scores, chunk, upstream, targets)
         gradients = {name: sums[name].total(tensor.dtype) for name, tensor in tensors.items()}
         return tuple(gradients.get(name) for name in Operands._fields[: len(wanted)])
 
 
-def _add_gradients(scores: Scores, chunk: Chunk, upstream: Upstream, sums: dict[str, _Sum]) -> None:
+def _add_gradients(
+    scores: Scores, chunk: Chunk, upstream: Upstream, add: dict[str, Callable[..., None]]
+) -> None:
     rows, columns = chunk
     options = scores.options
     capped = scores.of_products(chunk)
@@ -80,9 +101,9 @@ def _add_gradients(scores: Scores, chunk: Chunk, upstream: Upstream, sums: dict[
     probabilities = softmax.weights / softmax.total
     grad_out = scores.heads_first(upstream.grad_out[..., rows, :, :])
     grad_out = grad_out.masked_fill(softmax.is_empty, 0) * scores.gain
-    if "v" in sums:
+    if "v" in add:
         grad_v = scores.gather(scores.drop(chunk, probabilities), grad_out)
-        sums["v"].add(grad_v.transpose(-2, -3), columns, _ALL, _ALL)
+        add["v"](grad_v, columns)
 
     grad_probabilities = scores.drop(chunk, scores.weigh(grad_out, scores.v[..., columns, :].mT))
     delta = (probabilities * grad_probabilities).sum(-1, keepdim=True)
@@ -90,18 +111,18 @@ def _add_gradients(scores: Scores, chunk: Chunk, upstream: Upstream, sums: dict[
         delta = delta - upstream.grad_lse[..., rows, None].masked_fill(softmax.is_empty, 0)
     grad_scores = probabilities * (grad_probabilities - delta)
 
-    if "sinks" in sums:
-        sums["sinks"].add(-(softmax.sink_weight / softmax.total * delta).sum((-1, -2)))
-    if "alibi_slopes" in sums:
-        sums["alibi_slopes"].add(-(grad_scores * scores.distance(chunk).abs()).sum((-1, -2)))
-    if "bias" in sums:
-        sums["bias"].add(grad_scores, *chunk.within(scores.operands.bias))
+    if "sinks" in add:
+        add["sinks"](-(softmax.sink_weight / softmax.total * delta).sum((-1, -2)))
+    if "alibi_slopes" in add:
+        add["alibi_slopes"](-(grad_scores * scores.distance(chunk).abs()).sum((-1, -2)))
+    if "bias" in add:
+        add["bias"](grad_scores, *chunk.within(scores.operands.bias))
     if options.softcap:
         grad_scores = grad_scores * (1 - (capped / options.softcap).square())
-    if "q" in sums:
+    if "q" in add:
         grad_q = scores.weigh(grad_scores, scores.k[..., columns, :]) * options.scale
         grad_q = grad_q.masked_fill(softmax.is_empty, 0)
-        sums["q"].add(grad_q.transpose(-2, -3), rows, _ALL, _ALL)
-    if "k" in sums:
+        add["q"](grad_q, rows)
+    if "k" in add:
         grad_k = scores.gather(grad_scores, scores.scaled_queries(chunk))
-        sums["k"].add(grad_k.transpose(-2, -3), columns, _ALL, _ALL)
+        add["k"](grad_k, columns)

@@ -22,6 +22,13 @@ _DEVICE_CHUNK_SCORES = 2**26
 _MIN_CHUNK_ROWS = 64
 
 
+def exact_product(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b`, at float32's accuracy even where the program allows TF32."""
+    if a.dtype == torch.float32 and _torch.rounds_float32_products(a.device):
+        return (a.double() @ b.double()).float()
+    return a @ b
+
+
 class Chunk(NamedTuple):
     rows: slice
     columns: slice
@@ -29,9 +36,8 @@ class Chunk(NamedTuple):
     def within(self, tensor: Any) -> tuple[slice, slice]:
         """The chunk's index into the last two dimensions of a tensor that may broadcast them."""
         rows, columns = tensor.shape[-2:]
-        return slice(None) if rows == 1 else self.rows, slice(
-            None
-        ) if columns == 1 else self.columns
+        whole = slice(None)
+        return whole if rows == 1 else self.rows, whole if columns == 1 else self.columns
 
     def of(self, tensor: Tensor) -> Tensor:
         return tensor[(..., *self.within(tensor))]
@@ -57,7 +63,6 @@ class Scores:
         self.dtype, self._device = accumulator_dtype(q), q.device
         *self._batch, self._queries, self._heads, _ = q.shape
         self._keys, self._kv_heads = k.shape[-3:-1]
-        self._widens = self.dtype == torch.float32 and _torch.rounds_float32_products(q.device)
         self._q_lengths = self._per_item(operands.q_lengths)
         self._kv_lengths = self._per_item(operands.kv_lengths)
         self._shift, self._least_shift, self._most_shift = self._shifts()
@@ -100,10 +105,8 @@ class Scores:
         budget = _CPU_CHUNK_SCORES if self._device.type == "cpu" else _DEVICE_CHUNK_SCORES
         all_heads = max(math.prod(self._batch) * self._heads, 1)
         step = budget // (all_heads * max(self._keys, 1))
-        if (left, right) != (
-            OPEN,
-            OPEN,
-        ):  # A chunk computes a square of hidden scores at each edge.
+        if (left, right) != (OPEN, OPEN):
+            # A chunk computes a square of hidden scores at each edge.
             step = min(step, math.isqrt(budget // all_heads) // 4)
         step = max(step, _MIN_CHUNK_ROWS)
         for first in range(0, max(self._queries, 1), step):
@@ -116,9 +119,6 @@ class Scores:
     def heads_first(self, tensor: Tensor) -> Tensor:
         return tensor.transpose(-2, -3).contiguous().to(self.dtype)
 
-    def _product(self, a: Tensor, b: Tensor) -> Tensor:
-        return (a.double() @ b.double()).float() if self._widens else a @ b
-
     def _by_group(self, tensor: Tensor) -> Tensor:
         """Stacks the rows of the query heads that share a key head."""
         rows = tensor.shape[-2] * self._heads // max(self._kv_heads, 1)
@@ -126,12 +126,12 @@ class Scores:
 
     def weigh(self, per_head: Tensor, per_kv_head: Tensor) -> Tensor:
         """Each query head's matrix times its key head's."""
-        product = self._product(self._by_group(per_head), per_kv_head)
+        product = exact_product(self._by_group(per_head), per_kv_head)
         return product.reshape(*per_head.shape[:-1], per_kv_head.shape[-1])
 
     def gather(self, weights: Tensor, rows: Tensor) -> Tensor:
         """`weights^T . rows`, summed over the query heads of each key head."""
-        return self._product(self._by_group(weights).mT, self._by_group(rows))
+        return exact_product(self._by_group(weights).mT, self._by_group(rows))
 
     def _padding_rows(self, chunk: Chunk) -> Tensor | None:
         if self._q_lengths is None:

@@ -1,43 +1,49 @@
-"""`torch.ops.fused_mha.attention`, and the way round the dispatcher for plain eager calls."""
+"""The public attention operators. Each is composite: it describes a problem, and runs that."""
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from .. import _torch
 from .._backends import dropout
 from .._checks import describe
+from .._interleaved_checks import describe_interleaved
 from .._problem import Operands, Options
 from . import autograd, opaque
+from .public import define
 
-
-def _run(forward: autograd.Forward, operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
-    # Drawn inside the opaque operator, compile would merge two calls with equal arguments.
-    if options.dropout_p > 0:
-        operands = operands._replace(seed=dropout.draw_seed(operands.q.device))
-    return forward(operands, options)
-
-
-def _composite(q: Tensor, k: Tensor, v: Tensor, **keywords: Any) -> tuple[Tensor, Tensor]:
-    return _run(opaque.forward, *describe(q, k, v, **keywords))
-
-
-# Exported programs store this schema: it may only gain keywords with defaults.
-opaque.LIBRARY.define(
-    "attention(Tensor q, Tensor k, Tensor v, *, bool causal=False, bool top_left=False, "
+# Exported programs store these schemas: they may only gain keywords with defaults.
+_KEYWORDS = (
+    "bool causal=False, bool top_left=False, "
     "SymInt[]? window=None, Tensor? mask=None, Tensor? bias=None, Tensor? q_lengths=None, "
     "Tensor? kv_lengths=None, Tensor? q_segment_ids=None, Tensor? kv_segment_ids=None, "
     "float? scale=None, float? softcap=None, Tensor? alibi_slopes=None, Tensor? sinks=None, "
-    "float dropout_p=0.0, int arch=0) -> (Tensor, Tensor)",
-    tags=(torch.Tag.pt2_compliant_tag,),
+    "float dropout_p=0.0, int arch=0"
 )
-for _key in ("CompositeImplicitAutograd", "FuncTorchBatched", "FuncTorchVmapMode"):
-    opaque.LIBRARY.impl("attention", _composite, _key)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, keywords: dict[str, Any]) -> tuple[Tensor, Tensor]:
-    """The operator's result. Through the dispatcher, a call costs the host about twice as much."""
-    if _torch.is_plain_eager((q, k, v, *(t for t in keywords.values() if isinstance(t, Tensor)))):
-        return _run(autograd.eager_forward, *describe(q, k, v, **keywords))
-    return torch.ops.fused_mha.attention(q, k, v, **keywords)
+def _run(is_plain: bool, operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+    # Drawn inside the opaque operator, compile would merge two calls with equal arguments.
+    if options.dropout_p > 0:
+        operands = operands._replace(seed=dropout.draw_seed(operands.q.device))
+    return (autograd.eager_forward if is_plain else opaque.forward)(operands, options)
+
+
+def _attention(is_plain: bool, *qkv: Tensor, **keywords: Any) -> tuple[Tensor, Tensor]:
+    return _run(is_plain, *describe(*qkv, **keywords))
+
+
+def _interleaved_attention(
+    is_plain: bool, q: Tensor, kv: Tensor | None, heads: int, **keywords: Any
+) -> tuple[Tensor, Tensor]:
+    out, lse = _run(is_plain, *describe_interleaved(q, kv, heads, **keywords))
+    return out.transpose(0, 1).flatten(2), lse
+
+
+attention = define(
+    "attention", f"(Tensor q, Tensor k, Tensor v, *, {_KEYWORDS}) -> (Tensor, Tensor)", _attention
+)
+interleaved_attention = define(
+    "interleaved_attention",
+    f"(Tensor q, Tensor? kv, int heads, *, {_KEYWORDS}) -> (Tensor, Tensor)",
+    _interleaved_attention,
+)

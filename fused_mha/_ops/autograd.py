@@ -20,11 +20,11 @@ from . import opaque
 Forward = Callable[[Operands, Options], tuple[Tensor, Tensor]]
 
 
-def _needs_graph(tensors: Iterable[Tensor | None]) -> bool:
+def needs_graph(tensors: Iterable[Tensor | None]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def _has_tangent(tensors: Iterable[Tensor | None]) -> bool:
+def has_tangent(tensors: Iterable[Tensor | None]) -> bool:
     return any(t is not None and _torch.has_tangent(t) for t in tensors)
 
 
@@ -50,7 +50,9 @@ class FusedAttention(_torch.SingleLevelFunction):  # type: ignore[misc]
         upstream = Upstream(grad_out, grad_lse, out, lse)
         is_plain = not torch.is_grad_enabled() and _torch.is_plain_eager((*upstream, *operands))
         run = _backends.backward if is_plain else opaque.backward
-        wanted = ctx.needs_input_grad[2 : 2 + DIFFERENTIABLE]
+        wanted = list(ctx.needs_input_grad[2 : 2 + DIFFERENTIABLE])
+        repeats = ctx.options.packed - 1  # Of one tensor, whose first place gets the gradient.
+        wanted[3 - repeats : 3] = [False] * repeats
         gradients = run(upstream, Operands(*operands), ctx.options, wanted)
         return None, None, *gradients, *[None] * (len(operands) - DIFFERENTIABLE)
 
@@ -80,7 +82,7 @@ class FusedAttentionGradient(_torch.SingleLevelFunction):  # type: ignore[misc]
 
 
 def eager_forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
-    if _needs_graph(operands[:DIFFERENTIABLE]):
+    if needs_graph(operands[:DIFFERENTIABLE]):
         return FusedAttention.apply(_backends.forward, options, *operands)
     return _backends.forward(operands, options)
 
@@ -91,12 +93,12 @@ def _redispatch(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
 
 def _forward_kernel(*flat: Any) -> tuple[Tensor, Tensor]:
     operands, options = opaque.forward_arguments(flat)
-    if _has_tangent(operands[:DIFFERENTIABLE]):
+    if has_tangent(operands[:DIFFERENTIABLE]):
         if operands.q_lengths is not None or operands.kv_lengths is not None:
             # Lengths can be checked only below all transforms.
             opaque.FORWARD(*(t.detach() if isinstance(t, Tensor) else t for t in flat))
         return pytorch.forward(operands, options)
-    if _needs_graph(operands[:DIFFERENTIABLE]):
+    if needs_graph(operands[:DIFFERENTIABLE]):
         return _torch.apply_at_this_level(FusedAttention, _redispatch, options, *operands)
     return _torch.call_below_autograd(opaque.FORWARD, *flat)
 
@@ -104,9 +106,9 @@ def _forward_kernel(*flat: Any) -> tuple[Tensor, Tensor]:
 def _backward_kernel(*flat: Any) -> Gradients:
     upstream, operands, options, wanted = opaque.backward_arguments(flat)
     differentiable = (*upstream, *operands[:DIFFERENTIABLE])
-    if _has_tangent(differentiable):
+    if has_tangent(differentiable):
         return pytorch.backward(upstream, operands, options, wanted)
-    if _needs_graph(differentiable):
+    if needs_graph(differentiable):
         return _torch.apply_at_this_level(FusedAttentionGradient, *flat)
     return _torch.call_below_autograd(opaque.BACKWARD, *flat)
 

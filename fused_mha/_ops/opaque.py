@@ -15,6 +15,7 @@ from .._problem import (
     Upstream,
     empty_like,
     empty_results,
+    unpack,
 )
 
 LIBRARY = torch.library.Library("fused_mha", "DEF")
@@ -29,10 +30,10 @@ _OPTIONS = ", ".join(
     for name, kind in Options.__annotations__.items()
 )
 _GRADIENTS = ", ".join(["Tensor"] * DIFFERENTIABLE)
-_TAGS = (torch.Tag.pt2_compliant_tag,)
-LIBRARY.define(f"_forward({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)", tags=_TAGS)
+TAGS = (torch.Tag.pt2_compliant_tag,)
+LIBRARY.define(f"_forward({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)", tags=TAGS)
 LIBRARY.define(
-    f"_backward({_UPSTREAM}, {_OPERANDS}, {_OPTIONS}, bool[] wanted) -> ({_GRADIENTS})", tags=_TAGS
+    f"_backward({_UPSTREAM}, {_OPERANDS}, {_OPTIONS}, bool[] wanted) -> ({_GRADIENTS})", tags=TAGS
 )
 FORWARD = torch.ops.fused_mha._forward.default
 BACKWARD = torch.ops.fused_mha._backward.default
@@ -59,7 +60,7 @@ def backward_arguments(flat: Sequence[Any]) -> tuple[Upstream, Operands, Options
 
 
 def _fake_forward(*flat: Any) -> tuple[Tensor, Tensor]:
-    operands, _ = forward_arguments(flat)
+    operands = unpack(*forward_arguments(flat))
     return empty_results(operands.q, operands.v)
 
 

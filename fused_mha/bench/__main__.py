@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from .cases import CASES, Case, parse_case
-from .entrants import installed_entrants
+from .entrants import entrants_for
 from .measure import MODES, measure
 
 try:
@@ -61,8 +61,8 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
-    entrants = installed_entrants(arguments.autotune)
-    peers = [entrant.name for entrant in entrants if entrant.is_peer]
+    installed = {case.operation: entrants_for(case.operation, arguments.autotune) for case in CASES}
+    peers = dict.fromkeys(e.name for each in installed.values() for e in each if e.is_peer)
     if unknown := [name for name in arguments.skip if name not in peers]:
         parser.error(f"no peer {unknown[0]!r}; there are: {', '.join(peers)}")
     try:
@@ -74,13 +74,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     on_gpu = torch.cuda.is_available()
     device = torch.device("cuda" if on_gpu else "cpu")
     machine = f"{torch.cuda.get_device_name() if on_gpu else 'the CPU'}, torch {torch.__version__}"
-    entrants = [e for e in entrants if e.name not in arguments.skip and (on_gpu or not e.needs_gpu)]
+    entrants = {
+        operation: [e for e in each if e.name not in arguments.skip and (on_gpu or not e.needs_gpu)]
+        for operation, each in installed.items()
+    }
     modes = [arguments.mode] if arguments.mode else MODES
     timings = []
-    with tqdm(total=len(cases) * len(modes) * len(entrants), unit="timing") as progress:
+    total = len(modes) * sum(len(entrants[case.operation]) for case in cases)
+    with tqdm(total=total, unit="timing") as progress:
         for case in cases:
             progress.set_description(case.name)
-            for timing in measure(case, entrants, modes, device):
+            for timing in measure(case, entrants[case.operation], modes, device):
                 timings.append(timing)
                 progress.update()
 

@@ -1,6 +1,7 @@
 """The problems that are timed: shapes from real models, by family."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -19,27 +20,38 @@ class Case:
     value_size: int
     causal: bool = False
     dtype: str = "bfloat16"
+    operation: str = "attention"  # Or, on an interleaved projection, "qk", "valatt" or "fused".
+
+    def _shapes(self) -> Sequence[tuple[int, ...]]:
+        if self.operation == "attention":
+            return [
+                (self.batch, self.queries, self.heads, self.head_size),
+                (self.batch, self.keys, self.kv_heads, self.head_size),
+                (self.batch, self.keys, self.kv_heads, self.value_size),
+                (self.batch, self.queries, self.heads, self.value_size),
+            ]
+        qkv, out = ((self.keys, self.batch, self.heads * n * self.head_size) for n in (3, 1))
+        matrix = (self.batch * self.heads, self.keys, self.keys)
+        return {"qk": [qkv, matrix], "valatt": [qkv, matrix, out], "fused": [qkv, out]}[
+            self.operation
+        ]
 
     def inputs(self, device: torch.device) -> list[Tensor]:
-        """q, k, v and the output's gradient, each a contiguous `[B, S, H, D]`."""
-        shapes = (
-            (self.queries, self.heads, self.head_size),
-            (self.keys, self.kv_heads, self.head_size),
-            (self.keys, self.kv_heads, self.value_size),
-            (self.queries, self.heads, self.value_size),
-        )
+        """The operation's tensors, such as q, k and v, and last the output's gradient."""
         generator, dtype = torch.Generator(device).manual_seed(0), getattr(torch, self.dtype)
         return [
-            torch.randn(self.batch, *shape, generator=generator, dtype=dtype, device=device)
-            for shape in shapes
+            torch.randn(shape, generator=generator, dtype=dtype, device=device)
+            for shape in self._shapes()
         ]
 
     def flops(self, training: bool) -> float:
-        """Of the visible scores only. Training counts as 3.5 times forward."""
+        """Of the visible scores only. Training attention counts as 3.5 times its forward."""
         pairs = self.queries * self.keys
         if self.causal:
             rows = min(self.queries, self.keys)
             pairs = rows * self.keys - rows * (rows - 1) // 2
+        if self.operation in ("qk", "valatt"):
+            return 2.0 * self.batch * self.heads * pairs * self.head_size * (3 if training else 1)
         forward = 2.0 * self.batch * self.heads * pairs * (self.head_size + self.value_size)
         return forward * (3.5 if training else 1)
 
@@ -66,4 +78,17 @@ CASES = (
     parse_case("bert_512", "dense", "64,512,16,64", dtype="float16"),
     parse_case("gemma_d256", "dense", "2,4096,16/8,256", causal=True),
     parse_case("mla_192_128", "dense", "1,4096,64,192/128", causal=True),
+    *(
+        replace(
+            parse_case(f"{name}_{operation}", "interleaved", shape, dtype="float16"),
+            operation=operation,
+        )
+        for name, shape in (
+            ("bert_512", "32,512,16,64"),
+            ("bert_128", "128,128,16,64"),
+            ("squad_385", "32,385,16,64"),
+            ("nmt_33", "256,33,16,64"),
+        )
+        for operation in ("qk", "valatt", "fused")
+    ),
 )

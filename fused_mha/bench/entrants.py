@@ -3,7 +3,7 @@
 import importlib
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -13,10 +13,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from .. import attention, scaled_dot_product_attention
+from . import interleaved
 from .cases import Case
 
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
-"""Takes and returns `[B, S, H, D]`."""
+Attend = Callable[..., Tensor]
+"""Takes a case's inputs. For attention, they and the result are `[B, S, H, D]`."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,25 @@ def _fa3(module: str, pack_gqa: bool | None, case: Case, device: torch.device) -
     return partial(function, causal=case.causal, pack_gqa=pack_gqa)
 
 
-def installed_entrants(autotune: bool) -> list[Entrant]:
+def _on_views(prepare: Callable[..., Attend], case: Case, device: torch.device) -> Attend:
+    return interleaved.through_views(prepare(case, device), case)
+
+
+def entrants_for(operation: str, autotune: bool) -> list[Entrant]:
+    """Ours, and the installed peers."""
+    if operation == "attention":
+        return _attention_entrants(autotune)
+    peers = [Entrant("cuBLAS", interleaved.batched_gemms)]
+    if operation == "fused":
+        peers = [
+            replace(entrant, prepare=partial(_on_views, entrant.prepare))
+            for entrant in _attention_entrants(autotune)
+            if entrant.is_peer
+        ]
+    return [Entrant("fused_mha", interleaved.ours, is_peer=False), *peers]
+
+
+def _attention_entrants(autotune: bool) -> list[Entrant]:
     entrants = [
         Entrant("fused_mha", _ours, is_peer=False),
         Entrant("fused_mha SDPA", partial(_sdpa, scaled_dot_product_attention), is_peer=False),

@@ -2,6 +2,7 @@ include(${PROJECT_SOURCE_DIR}/third_party/googletest.cmake)
 
 add_executable(fused_mha_tests
   adapter_test.cpp
+  interleaved_test.cpp
   kernel_test.cpp
   plan_test.cpp
   reference.cpp

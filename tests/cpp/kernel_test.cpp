@@ -56,8 +56,6 @@ struct Call {
   Params params;
 };
 
-using Target = std::pair<int, DType>;
-
 class Kernels : public ::testing::TestWithParam<std::tuple<Target, std::pair<int, int>>> {
  protected:
   void SetUp() override {
@@ -94,10 +92,6 @@ TEST_P(Kernels, FewKeysSplitOverBlocks) {
   Call(problem).expect_right();
 }
 
-constexpr Target kTargets[] = {
-    {50, DType::kFloat16}, {50, DType::kBFloat16}, {50, DType::kFloat32},  {70, DType::kFloat16},
-    {75, DType::kFloat16}, {80, DType::kFloat16},  {80, DType::kBFloat16}, {86, DType::kFloat16},
-    {90, DType::kFloat16}, {90, DType::kBFloat16}};
 constexpr std::pair<int, int> kHeadSizes[] = {{40, 64}, {128, 72}, {192, 128}, {256, 256}};
 
 std::string case_name(const ::testing::TestParamInfo<Kernels::ParamType>& info) {

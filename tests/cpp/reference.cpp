@@ -18,7 +18,9 @@ void with_element(DType dtype, Use use) {
   if (dtype == DType::kFloat32) use(float{});
 }
 
-/// A few units in the last place of the largest value. Float32 sums gather more than one rounding.
+}  // namespace
+
+// A few units in the last place of the largest value. Float32 sums gather more than one rounding.
 void expect_close(const char* name, Tensor& got, const Tensor& exact, DType dtype) {
   const double ulps = dtype == DType::kFloat16    ? 2 * 0x1p-10
                       : dtype == DType::kBFloat16 ? 2 * 0x1p-7
@@ -30,8 +32,6 @@ void expect_close(const char* name, Tensor& got, const Tensor& exact, DType dtyp
     ASSERT_NEAR(got.values()[i], exact.values()[i], ulps * largest) << name << " element " << i;
   }
 }
-
-}  // namespace
 
 int gpu_arch() {
   int major = 0, minor = 0;

@@ -8,6 +8,14 @@
 
 namespace fused_mha::testing {
 
+/// An SM to plan for, and a dtype.
+using Target = std::pair<int, DType>;
+
+inline constexpr Target kTargets[] = {
+    {50, DType::kFloat16}, {50, DType::kBFloat16}, {50, DType::kFloat32},  {70, DType::kFloat16},
+    {75, DType::kFloat16}, {80, DType::kFloat16},  {80, DType::kBFloat16}, {86, DType::kFloat16},
+    {90, DType::kFloat16}, {90, DType::kBFloat16}};
+
 /// The current GPU's compute capability, or 0 without one.
 int gpu_arch();
 
@@ -46,6 +54,9 @@ class Tensor {
   std::vector<double> values_;
   std::shared_ptr<void> memory_;
 };
+
+/// Expects the device's values of `got` to be `exact`, within the rounding of `dtype`.
+void expect_close(const char* name, Tensor& got, const Tensor& exact, DType dtype);
 
 /// Random inputs for a problem, and room for its results.
 struct Tensors {

@@ -1,0 +1,63 @@
+// Runs: the aligned 16 bytes that a thread moves at a time.
+#pragma once
+
+#include <cuda_fp16.h>
+
+#include "core/buffers.h"
+#include "core/fragment.cuh"
+
+namespace fused_mha {
+
+/// Reads `bytes`, and fills the rest of the run with zeros. Needs cp.async.
+CUTLASS_DEVICE void copy_run_async(const void* from, void* to, int bytes) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;"
+               :
+               : "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(bytes));
+}
+
+/// A whole run, or else zeros. This takes fewer instructions.
+CUTLASS_DEVICE void copy_run_async_if(bool is_valid, const void* from, void* to) {
+  asm volatile(
+      "{ .reg .pred skip; setp.eq.b32 skip, %2, 0;"
+      "cp.async.cg.shared.global.L2::128B [%0], [%1], 16, skip; }"
+      :
+      : "r"(cute::cast_smem_ptr_to_uint(to)), "l"(from), "r"(int{is_valid}));
+}
+
+template <class Element>
+CUTLASS_DEVICE float2 widen(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, cutlass::half_t>) {
+    return __half22float2(reinterpret_cast<const __half2&>(pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000)};
+  }
+}
+
+/// Stores a run of `Element`s, widened if `Stored` is another type.
+template <class Element, class Stored>
+CUTLASS_DEVICE void store_run(uint4 run, Stored* to) {
+  if constexpr (std::is_same_v<Element, Stored>) {
+    *reinterpret_cast<uint4*>(to) = run;
+  } else {
+    const float2 a = widen<Element>(run.x), b = widen<Element>(run.y);
+    const float2 c = widen<Element>(run.z), d = widen<Element>(run.w);
+    reinterpret_cast<float4*>(to)[0] = {a.x, a.y, b.x, b.y};
+    reinterpret_cast<float4*>(to)[1] = {c.x, c.y, d.x, d.y};
+  }
+}
+
+/// How far into its run an address lies.
+CUTLASS_DEVICE int run_offset(const void* address) {
+  return reinterpret_cast<uintptr_t>(address) % kRunBytes;
+}
+
+/// The 16 bytes from `offset` on, of two adjacent runs.
+CUTLASS_DEVICE uint4 join_runs(uint4 first, uint4 second, int offset) {
+  uint32_t words[] = {first.x, first.y, first.z, first.w, second.x, second.y, second.z, second.w};
+  unroll<6>([&](int i) { words[i] = offset & 8 ? words[i + 2] : words[i]; });
+  unroll<5>([&](int i) { words[i] = offset & 4 ? words[i + 1] : words[i]; });
+  unroll<4>([&](int i) { words[i] = __funnelshift_r(words[i], words[i + 1], 8 * offset); });
+  return {words[0], words[1], words[2], words[3]};
+}
+
+}  // namespace fused_mha

@@ -1,0 +1,31 @@
+"""Defines a public operator, with a way round the dispatcher for plain eager calls."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _torch
+from .opaque import LIBRARY, TAGS
+
+
+def define(name: str, signature: str, composite: Callable[..., Any]) -> Callable[..., Any]:
+    """`composite` takes whether the call is plain, and then the operator's arguments.
+
+    Returns the function that entry points call. Through the dispatcher, a call costs the host about
+    twice as much.
+    """
+    LIBRARY.define(name + signature, tags=TAGS)
+    for key in ("CompositeImplicitAutograd", "FuncTorchBatched", "FuncTorchVmapMode"):
+        LIBRARY.impl(name, partial(composite, False), key)
+    operator = getattr(torch.ops.fused_mha, name)
+
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        tensors = [each for each in (*arguments, *keywords.values()) if isinstance(each, Tensor)]
+        if _torch.is_plain_eager(tensors):
+            return composite(True, *arguments, **keywords)
+        return operator(*arguments, **keywords)
+
+    return call
