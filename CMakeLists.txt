@@ -40,11 +40,16 @@ target_compile_options(fused_mha_internals INTERFACE
                              -Wno-deprecated-gpu-targets>)
 
 add_library(fused_mha STATIC
+  csrc/core/schedule.cu
   csrc/core/side_kernels.cu
+  csrc/core/survey.cu
+  csrc/host/checks.cpp
   csrc/host/device.cpp
   csrc/host/launch.cpp
   csrc/host/memory_efficient_attention.cpp
+  csrc/host/partition.cpp
   csrc/host/plan.cpp
+  csrc/host/tensors.cpp
   csrc/interleaved/launch.cpp
   csrc/interleaved/plan.cpp
   csrc/sm90/tensor_map.cpp)

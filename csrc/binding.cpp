@@ -14,17 +14,18 @@ using namespace py::literals;
 namespace fused_mha {
 namespace {
 
-/// An address and `Strides`.
+/// An address and five strides.
 using Tensor = std::pair<uintptr_t, std::array<int64_t, 5>>;
-/// An address, or 0, and whether the elements are int64.
-using LengthsTensor = std::pair<uintptr_t, bool>;
-/// The workspace's address and size, the device and the stream.
-using Context = std::tuple<uintptr_t, size_t, int, uintptr_t>;
 
-template <class ViewType>
+template <class T = void>
+T* pointer(uintptr_t address) {
+  return reinterpret_cast<T*>(address);
+}
+
+template <class ViewType, class T = void>
 ViewType view(const Tensor& tensor) {
   const auto& [address, s] = tensor;
-  return {reinterpret_cast<void*>(address), {s[0], s[1], s[2], s[3], s[4]}};
+  return {pointer<T>(address), {s[0], s[1], s[2], s[3], s[4]}};
 }
 
 void check(const Status& status) {
@@ -32,30 +33,33 @@ void check(const Status& status) {
   if (!status.ok()) throw std::runtime_error("fused_mha: " + status.message);
 }
 
-Params make_params(const Problem& problem, const Context& context, const Tensor& q, const Tensor& k,
-                   const Tensor& v, LengthsTensor q_lengths, LengthsTensor kv_lengths,
-                   const Tensor& out, uintptr_t lse) {
-  const auto& [workspace, workspace_size, device, stream] = context;
-  Params params;
-  params.problem = problem;
-  params.q = view<Input>(q);
-  params.k = view<Input>(k);
-  params.v = view<Input>(v);
-  params.q_lengths = {reinterpret_cast<void*>(q_lengths.first), q_lengths.second};
-  params.kv_lengths = {reinterpret_cast<void*>(kv_lengths.first), kv_lengths.second};
-  params.out = view<Output>(out);
-  params.lse = reinterpret_cast<float*>(lse);
-  params.workspace = reinterpret_cast<void*>(workspace);
+template <class T>
+auto set_per_item(PerItem<T> Params::* member) {
+  return [member](Params& params, uintptr_t address, int64_t item_stride) {
+    params.*member = {pointer<T>(address), item_stride};
+  };
+}
+
+auto set_indices(Indices Params::* member) {
+  return [member](Params& params, uintptr_t address, bool is_int64) {
+    params.*member = {pointer(address), is_int64};
+  };
+}
+
+template <Status (*kFunction)(const Params&)>
+void run(Params& params, uintptr_t workspace, size_t workspace_size, uintptr_t stream) {
+  params.workspace = pointer(workspace);
   params.workspace_size = workspace_size;
-  params.device = device;
-  params.stream = reinterpret_cast<cudaStream_t>(stream);
-  return params;
+  params.stream = pointer<CUstream_st>(stream);
+  const py::gil_scoped_release released;
+  check(kFunction(params));
 }
 
 /// Why no kernel takes the problem, or else its workspace and launches.
-py::tuple describe_plan(const Problem& problem, Direction direction, int multiprocessors) {
+py::tuple describe_plan(const Params& params, Direction direction, int multiprocessors) {
+  const Problem& problem = params.problem;
   Plan plan;
-  const Status status = make_plan(problem, direction, {problem.arch, multiprocessors}, plan);
+  const Status status = make_plan(params, direction, {problem.arch, multiprocessors}, plan);
   if (status.code == Status::Code::kUnsupported)
     return py::make_tuple(status.message, 0, py::list());
   check(status);
@@ -64,14 +68,27 @@ py::tuple describe_plan(const Problem& problem, Direction direction, int multipr
     const Kernel& kernel = *launch.kernel;
     const Tiling& tiling = kernel.tiling;
     const bool owns_keys = tiling.owner() == Owner::kKeys;
-    launches.append(py::dict("kernel"_a = kernel.name,
-                             "query_tile"_a = owns_keys ? tiling.columns : tiling.rows,
-                             "key_tile"_a = owns_keys ? tiling.rows : tiling.columns,
-                             "splits"_a = launch.partition.splits, "blocks"_a = launch.blocks,
-                             "shared_bytes"_a = kernel.code.shared_bytes,
-                             "is_built"_a = kernel.function(problem.dtype) != nullptr));
+    launches.append(py::dict(
+        "kernel"_a = kernel.name, "query_tile"_a = owns_keys ? tiling.columns : tiling.rows,
+        "key_tile"_a = owns_keys ? tiling.rows : tiling.columns,
+        "splits"_a = launch.partition.splits * launch.bias_partition.splits,
+        "blocks"_a = launch.blocks, "shared_bytes"_a = kernel.code.shared_bytes,
+        "is_built"_a = kernel.function(problem.dtype) != nullptr));
   }
   return py::make_tuple(py::none(), plan.workspace_bytes, launches);
+}
+
+/// Nothing if this build's kernels do not take the problem.
+std::optional<size_t> workspace_bytes_if_built(const Params& params, Direction direction,
+                                               int multiprocessors) {
+  Plan plan;
+  const Status status = make_plan(params, direction, {params.problem.arch, multiprocessors}, plan);
+  if (status.code == Status::Code::kUnsupported) return std::nullopt;
+  check(status);
+  for (const Launch& launch : plan.launches) {
+    if (!launch.kernel->function(params.problem.dtype)) return std::nullopt;
+  }
+  return plan.workspace_bytes;
 }
 
 /// Why `device` cannot run this build's kernels for `arch` and `dtype`, if it cannot.
@@ -82,14 +99,75 @@ std::optional<std::string> missing_code(int device, int arch, DType dtype) {
   return std::nullopt;
 }
 
+void bind_attention(py::module_& module) {
+  py::class_<Params>(module, "Params")
+      .def(py::init([](const Problem& problem, int device) {
+        Params params{problem};
+        params.device = device;
+        return params;
+      }))
+      .def("set_tensors",
+           [](Params& params, const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& out,
+              uintptr_t lse, uintptr_t lse_residual) {
+             params.q = view<Input>(q);
+             params.k = view<Input>(k);
+             params.v = view<Input>(v);
+             params.out = view<Output>(out);
+             params.lse = pointer<float>(lse);
+             params.lse_residual = pointer<float>(lse_residual);
+           })
+      .def("set_gradients",
+           [](Params& params, const Tensor& grad_out, uintptr_t grad_lse, const Tensor& grad_q,
+              const Tensor& grad_k, const Tensor& grad_v) {
+             params.grad_out = view<Input>(grad_out);
+             params.grad_lse = pointer<float>(grad_lse);
+             params.grad_q = view<Output>(grad_q);
+             params.grad_k = view<Output>(grad_k);
+             params.grad_v = view<Output>(grad_v);
+           })
+      .def("set_q_lengths", set_indices(&Params::q_lengths))
+      .def("set_kv_lengths", set_indices(&Params::kv_lengths))
+      .def("set_q_offsets", set_indices(&Params::q_offsets))
+      .def("set_kv_offsets", set_indices(&Params::kv_offsets))
+      .def("set_q_segment_ids", set_per_item(&Params::q_segment_ids))
+      .def("set_kv_segment_ids", set_per_item(&Params::kv_segment_ids))
+      .def("set_alibi_slopes", set_per_item(&Params::alibi_slopes))
+      .def("set_sinks", set_per_item(&Params::sinks))
+      .def("set_seeds",
+           [](Params& params, uintptr_t address, int64_t items_each) {
+             params.seeds = {pointer<uint32_t>(address), items_each};
+           })
+      .def("set_mask",
+           [](Params& params, const Tensor& mask, int element_bytes) {
+             params.mask = view<Mask>(mask);
+             params.mask.element_bytes = element_bytes;
+           })
+      .def("set_tile_map",
+           [](Params& params, const Tensor& cells, uintptr_t bitmaps) {
+             params.tile_map = view<TileMap, int32_t>(cells);
+             params.tile_map.bitmaps = pointer<uint32_t>(bitmaps);
+           })
+      .def("set_bias",
+           [](Params& params, const Tensor& bias, bool is_float32) {
+             params.bias = view<Bias>(bias);
+             params.bias.is_float32 = is_float32;
+           })
+      .def("set_grad_bias",
+           [](Params& params, const Tensor& to) { params.grad_bias = view<BiasGradient>(to); })
+      .def("set_grad_sinks",
+           [](Params& params, uintptr_t to) { params.grad_sinks = pointer<float>(to); })
+      .def("plan", &describe_plan)
+      .def("workspace_bytes_if_built", &workspace_bytes_if_built)
+      .def("forward", &run<forward>)
+      .def("backward", &run<backward>);
+}
+
 /// An address, and the strides of the first two dimensions.
 using Matrices = std::pair<uintptr_t, std::array<int64_t, 2>>;
 
-interleaved::Input unwrap(const Matrices& tensor) {
-  return {reinterpret_cast<void*>(tensor.first), tensor.second};
-}
+interleaved::Input unwrap(const Matrices& tensor) { return {pointer(tensor.first), tensor.second}; }
 
-interleaved::Output unwrap(uintptr_t address) { return {reinterpret_cast<void*>(address)}; }
+interleaved::Output unwrap(uintptr_t address) { return {pointer(address)}; }
 
 template <class Argument>
 using Wrapped =
@@ -110,7 +188,7 @@ void bind_interleaved(py::module_& module) {
                        int64_t heads, int64_t head_size, int device, uintptr_t stream) {
         return interleaved::Params{dtype,     arch,   batch,
                                    queries,   keys,   heads,
-                                   head_size, device, reinterpret_cast<cudaStream_t>(stream)};
+                                   head_size, device, pointer<CUstream_st>(stream)};
       }))
       .def("selfatt_qk", wrap(selfatt_qk))
       .def("selfatt_qk_backward", wrap(selfatt_qk_backward))
@@ -142,30 +220,14 @@ PYBIND11_MODULE(_C, module) {
 
   py::class_<Problem>(module, "Problem")
       .def(py::init<DType, int, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
-                    int64_t, float, Causal, int64_t, int64_t, int64_t, int64_t, bool>(),
+                    int64_t, int64_t, int64_t, float, float, double, Causal, int64_t, int64_t,
+                    int64_t, int64_t, bool>(),
            "dtype"_a, "arch"_a, "outer"_a, "batch"_a, "queries"_a, "keys"_a, "heads"_a,
-           "kv_heads"_a, "head_size"_a, "value_size"_a, "scale"_a, "causal"_a, "window_left"_a,
-           "window_right"_a, "query_position"_a, "key_position"_a, "deterministic"_a);
+           "kv_heads"_a, "head_size"_a, "value_size"_a, "packed_queries"_a, "packed_keys"_a,
+           "scale"_a, "softcap"_a, "dropout_p"_a, "causal"_a, "window_left"_a, "window_right"_a,
+           "query_position"_a, "key_position"_a, "deterministic"_a);
 
+  bind_attention(module);
   bind_interleaved(module);
-  module.def("plan", &describe_plan);
   module.def("missing_code", &missing_code);
-
-  py::class_<Params>(module, "Params")
-      .def(py::init(&make_params))
-      .def(
-          "forward", [](const Params& params) { check(forward(params)); },
-          py::call_guard<py::gil_scoped_release>())
-      .def(
-          "backward",
-          [](Params params, const Tensor& grad_out, uintptr_t grad_lse, const Tensor& grad_q,
-             const Tensor& grad_k, const Tensor& grad_v) {
-            params.grad_out = view<Input>(grad_out);
-            params.grad_lse = reinterpret_cast<float*>(grad_lse);
-            params.grad_q = view<Output>(grad_q);
-            params.grad_k = view<Output>(grad_k);
-            params.grad_v = view<Output>(grad_v);
-            check(backward(params));
-          },
-          py::call_guard<py::gil_scoped_release>());
 }

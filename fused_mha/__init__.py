@@ -11,9 +11,12 @@ from .interleaved import (
     interleaved_matmul_selfatt_valatt,
     interleaved_self_attention,
 )
+from .masks import PreparedMask, prepare_mask
 from .sdpa import scaled_dot_product_attention
+from .varlen import varlen_attention
 
 __all__ = [
+    "PreparedMask",
     "attention",
     "explain",
     "interleaved_encdec_attention",
@@ -23,6 +26,8 @@ __all__ = [
     "interleaved_matmul_selfatt_valatt",
     "interleaved_self_attention",
     "merge_attention",
+    "prepare_mask",
     "scaled_dot_product_attention",
     "use_arch",
+    "varlen_attention",
 ]

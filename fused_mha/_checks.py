@@ -2,111 +2,17 @@
 
 import sys
 from collections.abc import Collection, Sequence
-from numbers import Integral, Real
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from . import _tile_map
+from ._arguments import FLOATS, INDICES, INTEGERS, check_dtype, check_mask_dtype, require_pair
 from ._problem import OPEN, Operands, Options
 from .arch import chosen_arch
 
-FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
-_INDICES = (torch.int32, torch.int64)
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, *_INDICES)
-_TENSOR_OPTIONS = ("mask", "bias", "q_lengths", "kv_lengths", "alibi_slopes", "sinks")
-_FAR = 2**60  # A window side past every key, to which positions can still be added in 64 bits.
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-
-
-def require_tensor(name: str, value: object) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
-    if value.is_nested or value.layout != torch.strided:
-        kind = "a nested tensor" if value.is_nested else value.layout
-        raise TypeError(f"{name} must be a dense tensor, got {kind}")
-
-
-def require_bool(name: str, value: object, expected: str = "a bool") -> bool:
-    if not isinstance(value, (bool, torch.SymBool)):
-        raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
-    return True if value else False  # noqa: SIM210 - unlike bool(), this makes compile decide
-
-
-def require_integer(name: str, value: Any) -> int:
-    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, Integral)):
-        raise TypeError(f"{name} must be an integer, got {type(value).__name__}")
-    return int(value)
-
-
-def _number(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
-        raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    return float(value)
-
-
-def _window_side(side: Any) -> int:
-    if side is None:
-        return OPEN
-    if isinstance(side, bool) or not isinstance(side, (int, torch.SymInt, Integral)):
-        raise TypeError(f"window sides must be integers or None, got {type(side).__name__}")
-    side = side if isinstance(side, (int, torch.SymInt)) else int(side)
-    return OPEN if side > _FAR else max(side, -_FAR)
-
-
-def _pair(name: str, value: Any, expected: str) -> Sequence[Any]:
-    if not isinstance(value, (tuple, list)):
-        raise TypeError(f"{name} must be {expected}, got {type(value).__name__}")
-    if len(value) != 2:
-        raise ValueError(f"{name} must be {expected}, got {len(value)} entries")
-    return value
-
-
-def op_keywords(
-    *,
-    causal: object = False,
-    window: object = None,
-    segment_ids: object = None,
-    scale: object = None,
-    softcap: object = None,
-    dropout_p: object = 0.0,
-    **tensors: object,
-) -> dict[str, Any]:
-    """`attention`'s options in the types of the operator's schema, less those that are unset."""
-    if unknown := [name for name in tensors if name not in _TENSOR_OPTIONS]:
-        raise TypeError(f"attention has no option {unknown[0]!r}")
-    if segment_ids is not None:
-        ids = (segment_ids, segment_ids) if isinstance(segment_ids, Tensor) else segment_ids
-        ids = _pair("segment_ids", ids, "a tensor or a (query, key) pair of tensors")
-        for side, value in zip(("q_segment_ids", "kv_segment_ids"), ids, strict=True):
-            require_tensor("segment_ids", value)
-            tensors[side] = value
-    keywords = {name: value for name, value in tensors.items() if value is not None}
-    for name, value in keywords.items():
-        require_tensor(name, value)
-
-    if isinstance(causal, str):
-        if causal != "top_left":
-            raise ValueError(f"causal must be a bool or 'top_left', got {causal!r}")
-        keywords.update(causal=True, top_left=True)
-    elif require_bool("causal", causal, "a bool or 'top_left'"):
-        keywords["causal"] = True
-    if window is not None:
-        keywords["window"] = [_window_side(s) for s in _pair("window", window, "(left, right)")]
-    if scale is not None:
-        keywords["scale"] = _number("scale", scale)
-    if softcap is not None:
-        keywords["softcap"] = _number("softcap", softcap)
-    keywords["dropout_p"] = _number("dropout_p", dropout_p)
-    if arch := chosen_arch():  # Read here too, where compile sees it and guards on it.
-        keywords["arch"] = arch
-    return keywords
-
-
-def check_dtype(name: str, tensor: Tensor, allowed: Collection[torch.dtype]) -> None:
-    if tensor.dtype not in allowed:
-        expected = " or ".join(str(dtype) for dtype in dict.fromkeys(allowed))
-        raise TypeError(f"{name} must be {expected}, got {tensor.dtype}")
 
 
 def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
@@ -164,10 +70,38 @@ def _fit(
     return tensor[(None,) * missing] if missing else tensor
 
 
+def _fit_cells(
+    cells: Tensor,
+    bitmaps: Tensor | None,
+    shape: Sequence[int] | None,
+    operands: Operands,
+    scores: Sequence[int],
+) -> Tensor | None:
+    if bitmaps is None or shape is None or operands.mask is not None:
+        raise ValueError(
+            "mask_cells needs mask_bitmaps and mask_shape, and takes the place of mask"
+        )
+    q = operands.q
+    _check_device("mask", bitmaps, q)
+    check_dtype("mask_bitmaps", bitmaps, (torch.int32,))
+    if bitmaps.shape[1:] != _tile_map.BITMAP_SHAPE:
+        raise ValueError(f"mask_bitmaps must be [n, 2, 128], got {list(bitmaps.shape)}")
+    if (
+        len(shape) == len(scores) + 1 and shape[0] == 1
+    ):  # A rule has a batch, even where q has none.
+        shape, cells = shape[1:], cells[0]
+    if len(shape) > len(scores) or any(
+        size != full and size != 1 for size, full in zip(shape[::-1], scores[::-1], strict=False)
+    ):
+        raise ValueError(f"mask must broadcast to {list(scores)}, got {list(shape)}")
+    grid = [(size + _tile_map.CELL - 1) // _tile_map.CELL for size in scores[-2:]]
+    return _fit("mask", cells, q, (torch.int32,), loose=(*scores[:-2], *grid))
+
+
 def _check_lengths(name: str, lengths: Tensor | None, q: Tensor) -> None:
     if lengths is None:
         return
-    check_dtype(name, lengths, _INDICES)
+    check_dtype(name, lengths, INDICES)
     if not lengths.is_cpu:
         _check_device(name, lengths, q)
     if lengths.shape != q.shape[:-3]:
@@ -213,7 +147,7 @@ def _options(
         raise ValueError(f"softcap must be finite and not negative, got {softcap}")
     if not 0 <= dropout_p <= 1:
         raise ValueError(f"dropout_p must be in [0, 1], got {dropout_p}")
-    left, right = _pair("window", window, "(left, right)")
+    left, right = require_pair("window", window, "(left, right)")
     if left < OPEN or right < OPEN:
         raise ValueError(f"window sides must be at least 0, or -1 for open, got {(left, right)}")
     return Options(
@@ -241,6 +175,9 @@ def describe(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     arch: int = 0,
+    mask_cells: Tensor | None = None,
+    mask_bitmaps: Tensor | None = None,
+    mask_shape: Sequence[int] | None = None,
 ) -> tuple[Operands, Options]:
     """The problem behind the operator's arguments, still without a dropout seed."""
     q, k, v = autocast(q, k, v)
@@ -253,11 +190,8 @@ def describe(
     )
     _check_lengths("q_lengths", q_lengths, q)
     _check_lengths("kv_lengths", kv_lengths, q)
-    if mask is not None and mask.is_floating_point():
-        raise TypeError(
-            f"mask must be bool or integer, got {mask.dtype}: "
-            "pass mask=m != 0 for a 0/1 mask, or bias=m for an additive one"
-        )
+    if mask is not None:
+        check_mask_dtype("mask", mask)
     if (q_segment_ids is None) != (kv_segment_ids is None):
         raise ValueError("q_segment_ids and kv_segment_ids must be given together")
 
@@ -273,10 +207,39 @@ def describe(
         _fit("bias", bias, q, (q.dtype, torch.float32), loose=scores),
         _fit("alibi_slopes", alibi_slopes, q, FLOATS, loose=batch, exact=(heads,)),
         _fit("sinks", sinks, q, FLOATS, loose=batch, exact=(heads,)),
-        _fit("mask", mask, q, (torch.bool, *_INTEGERS), loose=scores),
-        _fit("segment_ids of queries", q_segment_ids, q, _INTEGERS, loose=batch, exact=(queries,)),
-        _fit("segment_ids of keys", kv_segment_ids, q, _INTEGERS, loose=batch, exact=(keys,)),
+        _fit("mask", mask, q, (torch.bool, *INTEGERS), loose=scores),
+        _fit("segment_ids of queries", q_segment_ids, q, INTEGERS, loose=batch, exact=(queries,)),
+        _fit("segment_ids of keys", kv_segment_ids, q, INTEGERS, loose=batch, exact=(keys,)),
         q_lengths,
         kv_lengths,
     )
+    if mask_cells is not None:
+        cells = _fit_cells(mask_cells, mask_bitmaps, mask_shape, operands, scores)
+        operands = operands._replace(mask_cells=cells, mask_bitmaps=mask_bitmaps)
     return operands, options
+
+
+def describe_packed(
+    q: Tensor, k: Tensor, v: Tensor, q_offsets: Tensor, kv_offsets: Tensor, **keywords: Any
+) -> tuple[Operands, Options]:
+    if not q.dim() == k.dim() == v.dim() == 3:
+        raise ValueError(
+            "q, k and v must each be [total length, heads, head size], "
+            f"got q {list(q.shape)}, k {list(k.shape)} and v {list(v.shape)}"
+        )
+    for name, offsets in (("cu_seqlens_q", q_offsets), ("cu_seqlens_k", kv_offsets)):
+        check_dtype(name, offsets, INDICES)
+        if not offsets.is_cpu:
+            _check_device(name, offsets, q)
+    if q_offsets.dim() != 1 or q_offsets.shape != kv_offsets.shape or q_offsets.shape[0] == 0:
+        raise ValueError(
+            "cu_seqlens_q and cu_seqlens_k must both be [sequences + 1], "
+            f"got {list(q_offsets.shape)} and {list(kv_offsets.shape)}"
+        )
+    slopes = keywords.pop("alibi_slopes", None)
+    operands, options = describe(q, k, v, **keywords)
+    items = (q_offsets.shape[0] - 1,)
+    slopes = _fit("alibi_slopes", slopes, q, FLOATS, loose=items, exact=(q.shape[1],))
+    return operands._replace(
+        alibi_slopes=slopes, q_offsets=q_offsets, kv_offsets=kv_offsets
+    ), options

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ._checks import FLOATS, autocast, check_dtype, describe
+from ._arguments import FLOATS, check_dtype
+from ._checks import autocast, describe
 from ._problem import Operands, Options
 
 _SLOTS = {"queries_keys_values": 3, "qkv": 3, "keys_values": 2, "kv": 2, "queries": 1, "q": 1}

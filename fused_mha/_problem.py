@@ -24,6 +24,12 @@ class Operands(NamedTuple):
     q_lengths: Tensor | None = None  # [*B], perhaps on the CPU
     kv_lengths: Tensor | None = None
     seed: Tensor | None = None  # [*A, 2], where `A` are the dimensions that vmap put before `B`
+    mask_cells: Tensor | None = None  # ~[*B, H, Sq / 64, Sk / 64], of a prepared mask
+    mask_bitmaps: Tensor | None = None  # [n, 2, 128]
+    q_offsets: Tensor | None = (
+        None  # [n + 1], perhaps on the CPU. `B` is empty, and slopes [~n, H].
+    )
+    kv_offsets: Tensor | None = None
 
 
 DIFFERENTIABLE = 6
@@ -45,6 +51,12 @@ class Options(NamedTuple):
     packed: int = 1  # So many of q, k and v, from the end, are one tensor: see `slots`.
 
 
+class Results(NamedTuple):
+    out: Tensor
+    lse: Tensor
+    lse_residual: Tensor | None  # What rounding took from `lse`, where a sum can make it large.
+
+
 class Upstream(NamedTuple):
     """What backward gets besides the problem."""
 
@@ -52,6 +64,7 @@ class Upstream(NamedTuple):
     grad_lse: Tensor | None
     out: Tensor
     lse: Tensor
+    lse_residual: Tensor | None
 
 
 def slots(operands: Operands, options: Options) -> list[tuple[int, slice]]:
@@ -92,14 +105,23 @@ def empty_like(tensor: Tensor, channels: int | None = None) -> Tensor:
     return torch.empty_permuted(shape, order, dtype=tensor.dtype, device=tensor.device)
 
 
+def without_repeats(tensor: Tensor) -> Tensor:
+    """With a size of 1 in place of each stride of 0."""
+    strides = tensor.stride()
+    return tensor if all(strides) else tensor[tuple(slice(None if s else 1) for s in strides)]
+
+
 def meta_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     """The same sizes and strides, with no memory behind them."""
     dtype = dtype or tensor.dtype
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device="meta")
 
 
-def empty_results(q: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-    """The output and the log-sum-exp."""
+def empty_results(operands: Operands) -> Results:
+    q = operands.q
     *batch, queries, heads, _ = q.shape
     lse = q.new_empty((*batch, heads, queries), dtype=accumulator_dtype(q))
-    return empty_like(q, v.shape[-1]), lse
+    has_sum = operands.bias is not None or operands.alibi_slopes is not None
+    return Results(
+        empty_like(q, operands.v.shape[-1]), lse, lse.new_empty(lse.shape) if has_sum else None
+    )

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _pytree as pytree
 
 SingleLevelFunction: Any = _SingleLevelFunction
 """An autograd function that sees only the current functorch level, as a built-in operator does."""
@@ -39,6 +40,40 @@ def is_plain_eager(tensors: Iterable[object]) -> bool:
         or torch._C._get_tracing_state()
         or torch._C._autograd._profiler_enabled()
         or any(type(t) not in _PLAIN_TYPES for t in tensors)
+    )
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether a tensor can be read on the host: it is not traced, mapped or without data."""
+    while torch._C._functorch.is_gradtrackingtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+    return type(tensor) in _PLAIN_TYPES and not (is_wrapped or is_traced or tensor.is_meta)
+
+
+def register_container(
+    kind: Any,
+    flatten: Callable[[Any], tuple[dict[str, Tensor], Any]],
+    unflatten: Callable[..., Any],
+) -> None:
+    """Lets export and `torch.load` pass through a class. Its context must suit JSON."""
+
+    def with_keys(value: Any) -> tuple[list[Any], Any]:
+        tensors, context = flatten(value)
+        return [(pytree.GetAttrKey(name), t) for name, t in tensors.items()], context
+
+    def without_keys(value: Any) -> tuple[list[Any], Any]:
+        tensors, context = flatten(value)
+        return list(tensors.values()), context
+
+    torch.serialization.add_safe_globals([kind])
+    pytree.register_pytree_node(
+        kind,
+        without_keys,
+        unflatten,
+        serialized_type_name=f"fused_mha.{kind.__name__}",
+        flatten_with_keys_fn=with_keys,
     )
 
 
@@ -81,5 +116,6 @@ def ragged_dimension(nested: Any) -> int:
     return nested._ragged_idx
 
 
-def longest_sequence(nested: Any) -> int:
-    return nested._get_max_seqlen()
+def known_lengths(nested: Any) -> dict[str, Any]:
+    """The extreme lengths that a jagged tensor has cached, as keywords for making another."""
+    return {"min_seqlen": nested._maybe_min_seqlen, "max_seqlen": nested._maybe_max_seqlen}

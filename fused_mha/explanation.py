@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ._backends import cuda, layout
-from ._backends.plan import Gpu, Launch, gpu_of, make_plan
-from ._checks import describe, op_keywords, require_tensor
-from ._problem import empty_results, meta_like
+from ._arguments import require_tensor
+from ._backends import cuda
+from ._backends.plan import _C, NO_FLOAT64, NO_KERNELS, Gpu, Launch, Plan, gpu_of, make_plan
+from ._checks import describe
+from ._keywords import op_keywords
+from ._problem import DIFFERENTIABLE, Operands, Upstream, meta_like
 
 _H100_MULTIPROCESSORS = 132
 
@@ -21,7 +24,8 @@ class Explanation:
         backend: The kernel family, such as `"sm90"`, or `"pytorch"`.
         reason: Why that backend runs.
         forward: The attention kernels of the forward pass, with their tiles.
-        backward: Those of the backward pass, under the current determinism setting.
+        backward: Those of the backward pass, under the current determinism setting. It makes
+            the gradients of those options that require one.
         forward_workspace: Bytes that forward allocates besides its results and any copies.
         backward_workspace: The same for backward.
         copies: The tensors that are copied because the kernels cannot address them.
@@ -74,31 +78,54 @@ def explain(
     options.pop("return_lse", None)
     operands, settings = describe(q, k, v, **op_keywords(**options))
     if arch is None:
-        if reason := cuda.obstacle(operands, settings):
+        if reason := cuda.device_obstacle(operands.q, settings.arch):
             return Explanation("pytorch", reason)
         gpu = gpu_of(q.get_device(), settings.arch)
     else:
         size = gpu_of(q.get_device(), 0).multiprocessors if q.is_cuda else _H100_MULTIPROCESSORS
         gpu = Gpu(arch, size)
+        if _C is None or q.dtype == torch.float64:
+            return Explanation("pytorch", NO_KERNELS if _C is None else NO_FLOAT64)
 
-    split = cuda.batch_split(operands)
-    forward, backward = (make_plan(operands, settings, gpu, split, b) for b in (False, True))
+    wanted = [
+        index < 3 or (t is not None and t.requires_grad)
+        for index, t in enumerate(operands[:DIFFERENTIABLE])
+    ]
+    if settings.dropout_p > 0:
+        operands = operands._replace(seed=torch.empty(2, dtype=torch.int32, device="meta"))
+    stand_ins: list[Any] = [t if t is None else _stand_in(t) for t in operands]
+    operands = Operands(*stand_ins)
+    first, results = cuda.forward_call(operands, settings, gpu)
+    second, _ = cuda.backward_call(
+        Upstream(results.out.contiguous(), None, *results), operands, settings, wanted, gpu
+    )
+    forward, backward = make_plan(first.params, gpu, False), make_plan(second.params, gpu, True)
     if forward.obstacle:
         return Explanation("pytorch", forward.obstacle)
+    if arch is None and (missing := [each for each in forward.launches if not each.is_built]):
+        return Explanation("pytorch", f"this build has no {missing[0].kernel}")
 
-    inputs = {"q": operands.q, "k": operands.k, "v": operands.v}
-    copies = [name for name, t in inputs.items() if not layout.input_address(t, split)]
-    out, _ = empty_results(meta_like(operands.q), operands.v)
-    if not layout.output_address(out, split):
-        copies.append("out")
-    elif not layout.input_address(out, split):
-        copies.append("out in backward")
+    reason = "its kernels take this dtype, these sizes and these options"
+    if obstacle := cuda.gradient_obstacle(operands, wanted) or backward.obstacle:
+        reason, backward = f"backward takes the PyTorch path, since {obstacle}", Plan(obstacle)
+
+    later = [
+        name
+        for name in second.copies
+        if name in ("out in backward", "the gradient of bias") and "out" not in first.copies
+    ]
     return Explanation(
         forward.launches[0].kernel.partition("_")[0],
-        "its kernels take this dtype, these sizes and these options",
+        reason,
         forward.launches,
         backward.launches,
         forward.workspace_bytes,
         backward.workspace_bytes,
-        tuple(copies),
+        tuple(dict.fromkeys(first.copies + later)),
     )
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    """A meta tensor with the same layout and alignment."""
+    offset = tensor.data_ptr() % 16 // tensor.itemsize
+    return meta_like(tensor).as_strided(tensor.shape, tensor.stride(), offset)

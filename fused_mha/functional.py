@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from . import _ops
-from ._checks import op_keywords, require_bool, require_tensor
+from ._arguments import require_bool, require_tensor
+from ._keywords import op_keywords
 from ._problem import accumulator_dtype
+from .masks import PreparedMask
 
 
 def attention(
@@ -18,7 +20,7 @@ def attention(
     *,
     causal: bool | Literal["top_left"] = False,
     window: tuple[int | None, int | None] | None = None,
-    mask: Tensor | None = None,
+    mask: Tensor | PreparedMask | None = None,
     bias: Tensor | None = None,
     q_lengths: Tensor | None = None,
     kv_lengths: Tensor | None = None,
@@ -42,7 +44,8 @@ def attention(
         causal: Hide keys after `i + shift`. `"top_left"` also makes `shift` 0.
         window: `(left, right)`: see only keys from `i + shift - left` to `i + shift + right`.
             `None` or -1 leaves a side open.
-        mask: Bool or integer, broadcast to `[..., H, Sq, Sk]`. Zero hides a key.
+        mask: Bool or integer, broadcast to `[..., H, Sq, Sk]`. Zero hides a key. Or the result
+            of `prepare_mask`.
         bias: Added to the scores, broadcast like `mask`; float32 or `q`'s dtype.
         q_lengths: `[...]`. Later rows are padding: they may hold anything and give zeros.
         kv_lengths: `[...]`, likewise. Without `q_lengths`, `shift` is never negative.

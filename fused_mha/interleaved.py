@@ -5,7 +5,8 @@ from typing import Any
 from torch import Tensor
 
 from . import _ops
-from ._checks import op_keywords, require_bool, require_integer, require_tensor
+from ._arguments import require_bool, require_integer, require_tensor
+from ._keywords import op_keywords
 from ._ops import products
 from .arch import chosen_arch
 

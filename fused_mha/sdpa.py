@@ -6,15 +6,17 @@ import torch
 from torch import Tensor
 
 from . import _torch
-from ._checks import require_bool, require_tensor
+from ._arguments import require_bool, require_tensor
 from .functional import attention
+from .masks import PreparedMask
+from .varlen import varlen_attention
 
 
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    attn_mask: Tensor | None = None,
+    attn_mask: Tensor | PreparedMask | None = None,
     dropout_p: float = 0.0,
     is_causal: bool = False,
     *,
@@ -27,8 +29,8 @@ def scaled_dot_product_attention(
         query: `[..., H, Sq, D]`, rank 2 and up, or a jagged nested tensor.
         key: `[..., H, Sk, D]`. The leading dimensions of the three broadcast.
         value: `[..., H, Sk, Dv]`.
-        attn_mask: Bool (true is visible) or additive float, broadcast to `[..., H, Sq, Sk]`; or a
-            `torch.nn.attention.bias.CausalBias`.
+        attn_mask: Bool (true is visible) or additive float, broadcast to `[..., H, Sq, Sk]`;
+            a `torch.nn.attention.bias.CausalBias`; or the result of `prepare_mask`.
         dropout_p: The share of probabilities to drop.
         is_causal: Query `i` sees keys up to `i`. It may be combined with a mask.
         scale: Multiplies the scores; by default `D ** -0.5`.
@@ -66,6 +68,8 @@ def _mask_options(attn_mask: Any, is_causal: bool, queries: int, keys: int) -> d
         if sizes != (queries, keys):
             raise ValueError(f"attn_mask must be for lengths {(queries, keys)}, got {sizes}")
         return {"causal": True if attn_mask.variant.name == "LOWER_RIGHT" else "top_left"}
+    if isinstance(attn_mask, PreparedMask):
+        return {"mask": attn_mask}
     require_tensor("attn_mask", attn_mask)
     if attn_mask.dtype == torch.bool:
         return {"mask": attn_mask}
@@ -119,7 +123,6 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> l
 def _jagged_attention(
     query: Any, key: Any, value: Any, enable_gqa: bool, options: dict[str, Any]
 ) -> Tensor:
-    """Pads each sequence to the longest, and attends with lengths."""
     for name, tensor in (("query", query), ("key", key), ("value", value)):
         if getattr(tensor, "layout", None) != torch.jagged:
             raise TypeError(f"with a nested query, {name} must have layout torch.jagged")
@@ -131,29 +134,33 @@ def _jagged_attention(
     ):
         raise ValueError("nested query, key and value must have the same rank and batch size")
 
-    (q, q_lengths), (k, kv_lengths), (v, value_lengths) = map(_padded, (query, key, value))
-    if key.shape[-2] != value.shape[-2] and not torch.equal(kv_lengths, value_lengths):
+    (q, q_offsets, q_rows), (k, kv_offsets, _), (v, value_offsets, _) = map(
+        _packed, (query, key, value)
+    )
+    if key.shape[-2] != value.shape[-2] and not torch.equal(kv_offsets, value_offsets):
         raise ValueError("nested key and value must have the same lengths")
-    options = {**options, "q_lengths": q_lengths, "kv_lengths": kv_lengths}
-    out = _heads_first_attention(q, k, v, enable_gqa, options).transpose(1, 2)
-
-    offsets = query.offsets()
-    rows = torch.arange(query.values().shape[-2], device=offsets.device, dtype=offsets.dtype)
-    item = (torch.searchsorted(offsets[:-1], rows, right=True) - 1).clamp(min=0)
-    packed = out[item, (rows - offsets[item]).clamp(0, out.shape[1] - 1)]
+    keys = min(k.shape[1], v.shape[1])
+    q, k, v = (t.transpose(0, 1) for t in _broadcast(q, k[:, :keys], v[:, :keys], enable_gqa))
+    out = varlen_attention(q, k, v, q_offsets, kv_offsets, **options)
+    if q_rows is not None:
+        out = torch.zeros_like(out).index_add(0, q_rows, out)
     nested = torch.nested.nested_tensor_from_jagged(
-        packed if query.dim() == 4 else packed[:, 0],
-        offsets,
+        out if query.dim() == 4 else out[:, 0],
+        query.offsets(),
         query.lengths(),
-        max_seqlen=out.shape[1],
+        **_torch.known_lengths(query),
     )
     return nested.transpose(1, 2) if query.dim() == 4 else nested
 
 
-def _padded(nested: Any) -> tuple[Tensor, Tensor]:
-    """`[B, H, longest, D]`, with arbitrary rows as padding, and the lengths."""
-    offsets, values = nested.offsets(), nested.values()
-    lengths = offsets.diff() if nested.lengths() is None else nested.lengths()
-    rows = offsets[:-1, None] + torch.arange(_torch.longest_sequence(nested), device=offsets.device)
-    by_row = values.transpose(0, 1) if nested.dim() == 4 else values[:, None]
-    return by_row[rows.clamp(max=len(by_row) - 1)].transpose(1, 2), lengths
+def _packed(nested: Any) -> tuple[Tensor, Tensor, Tensor | None]:
+    """`[H, total, D]` and its offsets. If there were gaps, also the rows that it was taken from."""
+    offsets, lengths = nested.offsets(), nested.lengths()
+    values = nested.values() if nested.dim() == 4 else nested.values()[None]
+    if lengths is None:
+        return values, offsets, None
+    closed = torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
+    rows = torch.arange(values.shape[1], device=offsets.device)
+    item = torch.searchsorted(closed, rows, right=True) - 1
+    rows = (rows - closed[item] + offsets[item]).clamp(max=values.shape[1] - 1)
+    return values[:, rows], closed, rows

@@ -74,4 +74,4 @@ def small_chunks(monkeypatch):
         ("_DEVICE_CHUNK_SCORES", 1),
         ("_MIN_CHUNK_ROWS", 5),
     ):
-        monkeypatch.setattr(f"fused_mha._backends.scores.{name}", value)
+        monkeypatch.setattr(f"fused_mha._backends.positions.{name}", value)

@@ -13,7 +13,6 @@ from fused_mha.arch import chosen_arch
 HALVES = (torch.float16, torch.bfloat16)
 DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi_slopes", "sinks")
 TYPICAL_SUM = 16  # Of the products in a score, for inputs of size 1.
-WITH_KERNELS = {"causal", "window", "q_lengths", "kv_lengths", "scale"}
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
@@ -84,11 +83,18 @@ def deterministic(enabled=True):
         torch.use_deterministic_algorithms(False)
 
 
-def expected_backend(q, k, v, options):
+def peak_bytes(function):
+    """What a call allocates at its peak, and its result."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
+    result = function()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before, result
+
+
+def expected_backend(q, k, v):
     sizes = (*q.shape, *k.shape, *v.shape)
     fits = min(sizes) > 0 and max(q.shape[-1], v.shape[-1]) <= 256
-    given = {name for name, value in options.items() if value is not None}
-    on_kernels = q.is_cuda and q.dtype != torch.float64 and fits and given <= WITH_KERNELS
+    on_kernels = q.is_cuda and q.dtype != torch.float64 and fits
     return kernel_family(q.dtype) if on_kernels else "pytorch"
 
 
@@ -113,11 +119,12 @@ def assert_close(name, got, exact, plain, dtype, cancelling=0):
 
 
 def evaluate(function, arguments, grad_out, grad_lse):
-    """The results and all gradients, by name."""
+    """The results and all gradients, by name. Slopes get one only if they require it."""
     leaves = {
         name: arguments[name].detach().requires_grad_()
         for name in DIFFERENTIABLE
         if arguments.get(name) is not None
+        and (name != "alibi_slopes" or arguments[name].requires_grad)
     }
     out, lse = function(**{**arguments, **leaves})
     pairs = [(out, grad_out)] if grad_lse is None else [(out, grad_out), (lse, grad_lse)]
@@ -138,7 +145,7 @@ def check(q, k, v, *, function=ours, grad_out=None, lse_gradient=True, reference
 
     `reference` replaces `options` for the oracle.
     """
-    assert fused_mha.explain(q, k, v, **options).backend == expected_backend(q, k, v, options)
+    assert fused_mha.explain(q, k, v, **options).backend == expected_backend(q, k, v)
     if grad_out is None:
         grad_out = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
     grad_lse = None
@@ -156,7 +163,8 @@ def check(q, k, v, *, function=ours, grad_out=None, lse_gradient=True, reference
     # A score's gradient is P * (dO . v - dO . O): exactly 0 for a lone key, but not once rounded.
     dot_size = (grad_out * exact["out"]).abs().sum(-1).mT
     terms = evaluate(oracle.attention, exact_arguments, torch.zeros_like(grad_out), dot_size)
-    cancelling = {n: terms[n].abs().max() for n in ("grad_q", "grad_k") if terms[n].numel()}
+    of_scores = {"grad_q", "grad_k", "grad_bias"} & set(terms)
+    cancelling = {n: terms[n].abs().max() for n in of_scores if terms[n].numel()}
 
     if options.get("q_lengths") is not None:
         grad_out = poison_padding(grad_out.clone(), options["q_lengths"])

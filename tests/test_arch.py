@@ -62,12 +62,12 @@ def test_backward_follows_forward(gpu, monkeypatch):
     expected, out = kernel_family(q.dtype), fused_mha.attention(q, k, v)
     kernels = set()
 
-    def recording(*args, **kwargs):
-        made = plan.make_plan(*args, **kwargs)
-        kernels.update(launch.kernel.partition("_")[0] for launch in made.launches)
-        return made
+    def recording(call, q, gpu, backward, run=cuda._run):
+        launches = plan.make_plan(call.params, gpu, backward).launches
+        kernels.update(launch.kernel.partition("_")[0] for launch in launches)
+        return run(call, q, gpu, backward)
 
-    monkeypatch.setattr(cuda, "make_plan", recording)
+    monkeypatch.setattr(cuda, "_run", recording)
     with use_arch(61):
         out.sum().backward()
     assert kernels == {expected}

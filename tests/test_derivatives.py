@@ -1,5 +1,7 @@
 """Every kind of derivative, for any subset of the inputs."""
 
+import weakref
+
 import oracle
 import pytest
 import torch
@@ -8,6 +10,8 @@ from torch import func
 from torch.autograd import forward_ad
 
 import fused_mha
+from fused_mha._backends import cuda
+from fused_mha._problem import empty_like
 
 
 def full_problem(device):
@@ -20,10 +24,33 @@ def full_problem(device):
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
 def test_one_input_alone_may_want_a_gradient(device, name):
     tensors, options = full_problem(device)
-    everything = evaluate(ours, {**tensors, **options}, torch.ones(2, 4, 2, 2, device=device), None)
+    trained = {key: tensor.detach().requires_grad_() for key, tensor in tensors.items()}
+    everything = evaluate(ours, {**trained, **options}, torch.ones(2, 4, 2, 2, device=device), None)
     tensors[name].requires_grad_()
     fused_mha.attention(**tensors, **options).sum().backward()
     torch.testing.assert_close(tensors[name].grad, everything[f"grad_{name}"])
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_unwanted_gradients_keep_their_memory_until_the_launch(gpu, index, monkeypatch):
+    """Freed early, they would share it with the workspace."""
+    results, alive = [], []
+
+    def recording(tensor):
+        result = empty_like(tensor)
+        results.append(weakref.ref(result))
+        return result
+
+    def checking(*arguments, run=cuda._run, **keywords):
+        alive.extend(result() is not None for result in results)
+        return run(*arguments, **keywords)
+
+    monkeypatch.setattr(cuda, "empty_like", recording)
+    monkeypatch.setattr(cuda, "_run", checking)
+    qkv = make_qkv(gpu, torch.float16)
+    qkv[index].requires_grad_()
+    fused_mha.attention(*qkv).sum().backward()
+    assert alive == [True] * 3
 
 
 @pytest.mark.parametrize("dropout_p", [0, 0.3])

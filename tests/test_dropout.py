@@ -2,20 +2,27 @@
 
 import pytest
 import torch
-from harness import check, make_qkv, ours
+from harness import check, deterministic, make_qkv, ours
 from torch.utils.checkpoint import checkpoint
 
 import fused_mha
 from fused_mha._backends.dropout import Dropout, draw_seed
 
 
-def kept(device, batch, queries, keys, heads, dropout_p):
+def kept(device, batch, queries, keys, heads, dropout_p, dtype=torch.float32):
     """`[*batch, heads, queries, keys]`"""
-    q, k, _ = make_qkv(device, torch.float32, batch, queries, keys, heads)
-    identity = torch.eye(keys, device=device)[:, None].expand(*batch, keys, heads, keys)
+    q, k, _ = make_qkv(device, dtype, batch, queries, keys, heads)
+    identity = torch.eye(keys, device=device, dtype=dtype)[:, None].expand(
+        *batch, keys, heads, keys
+    )
     return lambda: (
         fused_mha.attention(q * 0, k, identity, dropout_p=dropout_p).transpose(-2, -3) != 0
     )
+
+
+def reseeded(**arguments):
+    torch.manual_seed(7)
+    return ours(**arguments)
 
 
 @pytest.mark.usefixtures("small_chunks")
@@ -26,13 +33,22 @@ def test_results_follow_the_kept_set(device, dtype, dropout_p):
     options = {"causal": True, "sinks": torch.randn(4, device=device), "softcap": 5.0}
     torch.manual_seed(7)
     factors = draw() / (1 - dropout_p)
-
-    def reseeded(**arguments):
-        torch.manual_seed(7)
-        return ours(**arguments)
-
     reference = {**options, "dropout_factors": factors}
     check(q, k, v, function=reseeded, reference=reference, dropout_p=dropout_p, **options)
+
+
+@pytest.mark.parametrize("size", [32, 64, 128, 256])
+@pytest.mark.parametrize("repeatable", [False, True])
+@pytest.mark.parametrize("is_alone", [False, True])
+def test_every_kernel_keeps_the_set_of_the_pytorch_path(gpu, half, size, repeatable, is_alone):
+    draw = kept(gpu, (3,), 210, 250, 4, 0.3, torch.float64)
+    q, k, v = make_qkv(gpu, half, (3,), 210, 250, 4, 2, size)
+    options = {"bias": torch.randn(4, 210, 250, device=gpu), "softcap": 5.0 * repeatable}
+    options = {} if is_alone else options
+    torch.manual_seed(7)
+    reference = {**options, "dropout_factors": draw() / 0.7}
+    with deterministic(repeatable):
+        check(q, k, v, function=reseeded, reference=reference, dropout_p=0.3, **options)
 
 
 def test_everything_may_be_dropped(device):
@@ -52,16 +68,28 @@ def test_rate(device, dropout_p):
 def test_draws_are_independent(device):
     draw = kept(device, (4,), 256, 256, 4, 0.5)
     sample = draw()
-    squares = sample ^ sample.roll(1, -1) ^ sample.roll(1, -2)
-    others = [draw(), sample.mT, *(sample.roll(1, dim) for dim in range(4))]
-    pairs = [(sample, other) for other in others] + [(squares, sample.roll((1, 1), (-1, -2)))]
+    others = [draw(), sample.mT, *(sample.roll(1, dim) for dim in range(2))]
+    pairs = [(sample, other) for other in others]
+    for step in (1, 8, 16):  # Entries 8 apart share a hash.
+        beside, below, across = (
+            sample.roll(by, (-1, -2)) for by in ((step, 0), (0, step), (step, step))
+        )
+        pairs += [
+            (sample, beside),
+            (sample, below),
+            (sample, across),
+            (sample ^ beside, below ^ across),
+        ]
     for first, second in pairs:
         assert (first == second).float().mean().item() == pytest.approx(0.5, abs=0.005)
 
 
 def test_heads_differ_where_a_32_bit_counter_would_wrap(device):
-    dropout = Dropout(draw_seed(torch.device(device)), 0.5, (2, 65536, 65536))
-    first, second = dropout.dropped(slice(0, 16), slice(None))
+    dropout, index = (
+        Dropout(draw_seed(torch.device(device)), 0.5, 2),
+        torch.arange(65536).to(device),
+    )
+    first, second = dropout.dropped(index[0], index[:16, None], index)
     assert (first == second).float().mean().item() == pytest.approx(0.5, abs=0.005)
 
 

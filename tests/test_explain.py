@@ -57,10 +57,6 @@ def test_deterministic_backward_adds_nothing_out_of_order():
         ("float64", {"dtype": torch.float64}, {}),
         ("head sizes up to 256", {"value_size": 264}, {}),
         ("keys is 0", {"keys": 0}, {}),
-        ("softcap", {}, {"softcap": 30}),
-        ("dropout", {}, {"dropout_p": 0.1}),
-        ("bias", {}, {"bias": torch.empty(8192, device="meta")}),
-        ("segment_ids", {}, {"segment_ids": torch.empty(2, 8192, device="meta").int()}),
         ("SM 37", {}, {"arch": 37}),
     ],
 )
@@ -68,6 +64,27 @@ def test_says_why_the_pytorch_path_runs(reason, sizes, options):
     explanation = explain(*meta_qkv(**sizes), **{"arch": 90, **options})
     assert explanation.backend == "pytorch"
     assert reason in explanation.reason
+
+
+@needs_kernels
+@pytest.mark.parametrize("arch", [50, 70, 75, 80, 89, 90])
+@pytest.mark.parametrize("size", [8, 64, 100, 256])
+def test_every_option_runs_on_kernels(arch, size, half):
+    ids = torch.empty(2, 8192, dtype=torch.int32, device="meta")
+    bias, heads = (torch.empty(n, device="meta", requires_grad=True) for n in (8192, 32))
+    options = {
+        "bias": bias,
+        "alibi_slopes": heads.detach(),
+        "sinks": heads,
+        "mask": ids[0],
+        "segment_ids": ids,
+    }
+    plan = explain(*meta_qkv(half, size=size), softcap=30, dropout_p=0.1, arch=arch, **options)
+    assert plan.backend != "pytorch"
+    assert "dbias" in plan.backward[-1].kernel
+    plan = explain(*meta_qkv(half, size=size), alibi_slopes=heads, arch=arch)
+    assert plan.backward == ()
+    assert "gradient of alibi_slopes" in plan.reason
 
 
 @needs_kernels
@@ -82,6 +99,8 @@ def test_shows_only_the_copies_that_the_hardware_needs():
     assert copies(*(t.transpose(0, 1) for t in meta_qkv(batch=(3, 5)))) == ()
     assert copies(q[..., 1:65], k[..., :64], v) == ("q",)
     assert copies(*meta_qkv(size=100, value_size=104)) == ("q", "k")
+    bias = torch.empty(8192, 8192, 32, device="meta").permute(2, 0, 1)
+    assert explain(q, k, v, bias=bias, arch=90).copies == ("bias",)
     assert copies(*meta_qkv(value_size=100)) == ("v", "out in backward")
 
 

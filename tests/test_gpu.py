@@ -6,21 +6,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from harness import check, deterministic, evaluate, make_qkv, needs_gpu, ours
+from harness import check, deterministic, evaluate, make_qkv, needs_gpu, ours, peak_bytes
 
 import fused_mha
 
 pytestmark = needs_gpu
 
 MB = 2**20
-
-
-def peak_bytes(function):
-    """What a call allocates at its peak, and its result."""
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
-    result = function()
-    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before, result
 
 
 def captured(step):
@@ -84,6 +76,8 @@ def test_runs_on_the_current_stream_of_each_thread(half):
 def test_never_waits_for_the_gpu(dtype, where):
     q, k, v = make_qkv("cuda", dtype)
     arguments = {"q": q, "k": k, "v": v, "kv_lengths": torch.tensor([5, 33], device=where)}
+    bias = torch.randn(33, 33, device="cuda")
+    arguments.update(bias=bias, mask=bias < 1, segment_ids=bias[0].int(), dropout_p=0.1)
     torch.cuda.set_sync_debug_mode("error")
     try:
         results = evaluate(ours, arguments, q, None)
@@ -99,14 +93,21 @@ def test_runs_on_the_device_of_the_inputs(half):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
-def test_a_bad_length_fails_a_device_assertion(dtype):
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("kv_lengths", "attention(q, q, q, kv_lengths=i[1:])"),
+        ("cu_seqlens_q", "varlen_attention(*[q[0]] * 3, i, i)"),
+    ],
+)
+def test_a_bad_index_fails_a_device_assertion(dtype, name, call):
     program = (
         f"import torch, fused_mha; q = torch.ones(1, 8, 1, 64, dtype=torch.{dtype}).cuda();"
-        "fused_mha.attention(q, q, q, kv_lengths=torch.tensor([9]).cuda()).cpu()"
+        f"i = torch.tensor([0, 9]).cuda(); fused_mha.{call}.cpu()"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert result.returncode != 0
-    assert any("Assertion" in line and "kv_lengths" in line for line in result.stderr.splitlines())
+    assert any("Assertion" in line and name in line for line in result.stderr.splitlines())
 
 
 @pytest.mark.parametrize("size", [64, 128, 256])
@@ -160,9 +161,11 @@ def test_tensors_past_two_billion_elements():
 
 
 def test_a_mask_past_four_billion_elements():
-    require_memory(10)
+    require_memory(20)
     q, k, v = make_qkv("cuda", torch.float16, (), 70000, heads=1)
     mask = torch.zeros(70000, 70000, dtype=torch.bool, device="cuda")
     choice = torch.randperm(70000, device="cuda")
     mask[torch.arange(70000), choice] = True
     assert torch.equal(fused_mha.attention(q, k, v, mask=mask), v[choice])
+    bias = torch.zeros_like(mask, dtype=q.dtype).masked_fill_(mask.logical_not_(), -torch.inf)
+    assert torch.equal(fused_mha.attention(q, k, v, bias=bias), v[choice])

@@ -24,16 +24,17 @@ SIDES = st.sampled_from([None, 0, 1, 63, 64, 130, 500])
 
 @each_head_size
 @each_route
-@settings(max_examples=30)
+@pytest.mark.parametrize("has_extras", [False, True])
+@settings(max_examples=20)
 @given(st.data())
-def test_random_problems(sizes, repeatable, data):
+def test_random_problems(sizes, repeatable, has_extras, data):
     def pick(*values):
         return data.draw(st.sampled_from(values))
 
     torch.manual_seed(data.draw(st.integers(0, 1000)))
     queries, keys = data.draw(LENGTHS), data.draw(LENGTHS)
     batch, heads = pick((2,), (1,), (5,)), pick((2, 2), (1, 1), (6, 2), (5, 1))
-    sizes = [size - pick(0, 0, 8, 27) for size in sizes]
+    sizes = [size - pick(0, 0, 8, 35) for size in sizes]
     dtype = pick(torch.float16, torch.bfloat16, torch.float16, torch.float32)
     q, k, v = make_qkv("cuda", dtype, batch, queries, keys, *heads, *sizes)
     options = {"causal": pick(False, True, "top_left"), "scale": pick(None, None, 0.4, -0.1)}
@@ -46,6 +47,26 @@ def test_random_problems(sizes, repeatable, data):
             options[name] = lengths.to(pick("cuda", "cpu"))
             for tensor in tensors:
                 poison_padding(tensor, lengths)
+
+    def over_scores():
+        shape = [pick(size, size, 1) for size in (*batch, heads[0], queries)]
+        return torch.randn(*shape, keys, device="cuda")
+
+    def ids(size):
+        return (torch.rand(*batch, size, device="cuda") < 1 / 200).cumsum(-1)
+
+    extras = {
+        "mask": lambda: (
+            (over_scores() < 1) & (ids(queries)[:, None, :, None] >= ids(keys)[:, None, None])
+        ),
+        "bias": lambda: over_scores().to(pick(dtype, torch.float32)),
+        "segment_ids": lambda: (ids(queries), ids(keys)),
+        "softcap": lambda: pick(2.0, 50.0),
+        "alibi_slopes": lambda: torch.rand(*batch, heads[0], device="cuda") / 64,
+        "sinks": lambda: torch.randn(heads[0], device="cuda"),
+    }
+    if has_extras:
+        options.update({name: make() for name, make in extras.items() if pick(False, True)})
     with deterministic(repeatable):
         check(q, k, v, lse_gradient=pick(False, True), **options)
 
@@ -62,6 +83,12 @@ def test_blocks_take_many_work_items(sizes, repeatable, options, items, length):
     )
     with deterministic(repeatable):
         check(q, k, v, **options)
+
+
+@each_head_size
+def test_softcap_alone(half, sizes):
+    q, k, v = make_qkv("cuda", half, (2,), 300, 700, 4, 2, *sizes)
+    check(q * 4, k, v, softcap=10, causal=True, window=(200, 0))
 
 
 @each_head_size

@@ -49,8 +49,8 @@ def test_opcheck(device, kind):
     results.append(torch.library.opcheck(opaque.FORWARD, (*operands, *options)))
 
     operands = [t if t is None else t.detach() for t in operands]
-    out, lse = opaque.FORWARD(*operands, *options)
-    upstream = (torch.randn_like(out), torch.randn_like(lse), out, lse)
+    out, lse, residual = opaque.FORWARD(*operands, *options)
+    upstream = (torch.randn_like(out), torch.randn_like(lse), out, lse, residual)
     wanted = [t is not None for t in operands[:6]]
     results.append(torch.library.opcheck(opaque.BACKWARD, (*upstream, *operands, *options, wanted)))
     assert {outcome for result in results for outcome in result.values()} == {"SUCCESS"}

@@ -52,7 +52,12 @@ def problems(draw, device):
         ),
         "scale": lambda: draw(st.sampled_from([0.0, -0.5, 1.0])),
         "softcap": lambda: draw(st.sampled_from([0, 1.5, 30.0])),
-        "alibi_slopes": lambda: randn(*draw(st.sampled_from([(), batch])), heads).abs() / 4,
+        "alibi_slopes": lambda: (
+            randn(*draw(st.sampled_from([(), batch])), heads)
+            .abs()
+            .div(4)
+            .requires_grad_(draw(st.booleans()))
+        ),
         "sinks": lambda: randn(heads),
     }
     options = {name: make() for name, make in makers.items() if draw(st.booleans())}

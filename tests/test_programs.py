@@ -4,7 +4,6 @@ import json
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -41,11 +40,20 @@ def test_bench_gives_no_time_to_a_wrong_or_refusing_peer(device):
     assert timings[1].failure == "refused: no such kernel"
 
 
-@pytest.mark.parametrize("operation", ["qk", "valatt", "fused"])
-def test_bench_entrants_agree_on_interleaved_cases(operation):
-    case = replace(parse_case("x", "y", "2,9,3,8", dtype="float32"), operation=operation)
-    entrants = [entrant for entrant in entrants_for(operation, False) if not entrant.needs_gpu]
-    assert [t.failure for t in measure(case, entrants, MODES, torch.device("cpu"))] == [None] * 4
+@pytest.mark.parametrize(
+    "features",
+    [
+        *({"operation": operation} for operation in ("qk", "valatt", "fused")),
+        {"pattern": "pad", "has_bias": True, "dropout_p": 0.1},
+        {"pattern": "leftpad", "causal": True},
+        {"pattern": "docs", "causal": True, "window": 9},
+    ],
+    ids=str,
+)
+def test_bench_entrants_agree(features):
+    case = parse_case("x", "y", "2,70,3,8", dtype="float32", **features)
+    entrants = [entrant for entrant in entrants_for(case.operation, False) if not entrant.needs_gpu]
+    assert {t.failure for t in measure(case, entrants, MODES, torch.device("cpu"))} == {None}
 
 
 @pytest.mark.parametrize(
@@ -74,7 +82,9 @@ def test_the_example_learns_as_pytorch_does():
     assert ours == pytest.approx(theirs, rel=0.01)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md", "docs/interleaved.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/api.md", "docs/interleaved.md", "docs/masks.md"]
+)
 def test_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

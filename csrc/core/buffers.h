@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cutlass/cutlass.h>
+#include <vector_types.h>
 
 #include "fused_mha/attention.h"
 
@@ -23,15 +24,17 @@ CUTLASS_HOST_DEVICE Element* row_address(const View<Pointer>& view, int outer, i
 /// A result tensor.
 struct Destination {
   Output view;
-  int rows = 0, channels = 0;
+  int channels = 0;
   bool aligned = false;  ///< Every row is a whole number of aligned 16-byte runs.
 };
 
-/// Per query, the two numbers that backward needs, as `[item * heads + head, padded_rows]`.
-/// Both are 0 for rows that see nothing, and for the padding that lets any tile be read whole.
+/// Per query, the numbers that backward needs, as `[item * heads + head, padded_rows]`. Packed
+/// items lie in slots of 16 rows, as one item. All are 0 for rows that see nothing, and for the
+/// padding that lets any tile be read whole.
 struct RowStatistics {
   float* lse_log2 = nullptr;
-  float* minus_delta = nullptr;  ///< `grad_lse - grad_out . out`
+  float* minus_delta = nullptr;  ///< `grad_lse - grad_out . out`, over dropout's gain.
+  float2* exact_lse = nullptr;   ///< With its residual, for kernels that take a bias.
   int padded_rows = 0;
 };
 
@@ -53,7 +56,7 @@ struct PartialSums {
   /// Where the accumulator that starts at `(row, channel)` belongs.
   CUTLASS_HOST_DEVICE float* at(int split, int unit, int row, int channel) const {
     const int64_t row_block = (int64_t{split} * units + unit) * row_blocks + row / kBlockRows;
-    return data + row_block * channel_blocks * kBlockFloats + channel * kBlockRows;
+    return data + row_block * channel_blocks * kBlockFloats + int64_t{channel} * kBlockRows;
   }
 };
 

@@ -8,8 +8,6 @@
 
 #include <cute/tensor.hpp>
 
-#include "core/visibility.h"
-
 namespace fused_mha {
 
 inline constexpr unsigned kWholeWarp = 0xffffffff;
@@ -45,6 +43,24 @@ CUTLASS_DEVICE void unroll(Body body) {
 
 /// Where this lane's row `r` is among the warp's 16.
 CUTLASS_DEVICE int lane_row(int r) { return lane_index() / 4 + 8 * r; }
+
+/// The same facts, for a branch inside a main loop. What follows from them is worked out there, and
+/// is not hoisted into registers that the loop lacks.
+struct Lane {
+  unsigned index;
+
+  CUTLASS_DEVICE Lane() {
+    if constexpr (kQuadStride == 1) {
+      asm volatile("mov.u32 %0, %%laneid;" : "=r"(index));
+    } else {
+      index = lane_index();
+      asm volatile("" : "+r"(index));
+    }
+  }
+
+  CUTLASS_DEVICE int row(int r) const { return index / 4 + 8 * r; }
+  CUTLASS_DEVICE int column(int c) const { return index % 4 * 2 + (c / 2 * 8 + c % 2); }
+};
 
 /// One value for each of a lane's rows.
 template <class T>
@@ -123,33 +139,36 @@ CUTLASS_DEVICE void to_operand(const Fragment& fragment, Rounded& operand) {
   }
 }
 
-/// Sets what is not visible to -inf. The fragment starts at `(first_row, first_column)`.
-template <class Fragment>
-CUTLASS_DEVICE void hide(Fragment& fragment, const Visibility& visibility, int first_row,
-                         int first_column) {
-  constexpr int kWords = cute::ceil_div(kColumnsOf<Fragment> / 4, 32);
-  // Bit c of the result: this lane's column `32 * word + c` lies before `column`.
-  const auto bits_before = [&](int column, int word) {
-    const int offset = max(column - first_column - 2 * quad_lane() - 128 * word, 0);
-    return __funnelshift_lc(~0u, 0u, offset / 8 * 2 + min(offset % 8, 2));
-  };
-  // As bits, so that one instruction sets several predicates and an element costs one select.
-  uint32_t visible[kLaneRows][kWords];
-  CUTLASS_PRAGMA_UNROLL
-  for (int r = 0; r < kLaneRows; ++r) {
-    const Span seen = visibility.seen_by_any(first_row + lane_row(r));
-    CUTLASS_PRAGMA_UNROLL
-    for (int word = 0; word < kWords; ++word) {
-      visible[r][word] = bits_before(seen.end, word) & ~bits_before(seen.begin, word);
-    }
-  }
+/// Bit `c` of word `r` belongs to this lane's element `(r, c)`. One instruction turns several bits
+/// into predicates, so an element costs one select.
+using LaneBits = PerRow<uint32_t>;
+
+template <class Fragment, class Other>
+CUTLASS_DEVICE void replace_unless(Fragment& fragment, LaneBits bits, Other other) {
   auto values = by_row(fragment);
-  CUTLASS_PRAGMA_UNROLL
-  for (int r = 0; r < kLaneRows; ++r) {
-    CUTLASS_PRAGMA_UNROLL
-    for (int c = 0; c < cute::size<1>(values); ++c) {
-      if (!(visible[r][c / 32] & (1u << c % 32))) values(r, c) = -INFINITY;
-    }
+  unroll<kLaneRows>([&](int r) {
+    unroll<kColumnsOf<Fragment> / 4>([&](int c) {
+      if (!(bits[r] & 1u << c)) values(r, c) = other(r, c);
+    });
+  });
+}
+
+template <class Rounded>
+CUTLASS_DEVICE void zero_unless(Rounded& operand, LaneBits bits) {
+  if constexpr (std::is_same_v<typename Rounded::value_type, float>) {
+    replace_unless(operand, bits, [](int, int) { return 0.0f; });
+  } else {
+    auto words = cute::recast<uint32_t>(operand);
+    unroll<kColumnsOf<Rounded> / 4>([&](int i) {
+      // With the pair's bits at the top of a byte each, prmt can spread them over its halves.
+      const int c = i / 2 * 2;
+      uint32_t mask;
+      asm("prmt.b32 %0, %1, %2, %3;"
+          : "=r"(mask)
+          : "r"(bits[i % 2] << (7 - c % 8)), "r"(bits[i % 2] << (6 - c % 8)),
+            "r"(0xcc88 + c / 8 * 0x1111));
+      words(i) &= mask;
+    });
   }
 }
 

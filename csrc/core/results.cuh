@@ -7,42 +7,81 @@
 
 namespace fused_mha {
 
-/// Normalises and stores the output, and stores the log-sum-exp.
-template <class Element, class Source, class Fragment>
-CUTLASS_DEVICE void store_output(const ForwardArguments<Source>& arguments, const Work& work,
-                                 int first_row, Fragment& output, RowTotals totals) {
-  const int queries = arguments.out.rows;
-  float* const lse =
-      arguments.lse + int64_t{work.item * arguments.scheduler.heads() + work.head} * queries;
+/// `row` counts from the work item's first.
+CUTLASS_DEVICE Corner corner_of(const Work& work, int row, int channel) {
+  return {work.outer, work.batch,
+          work.head,  work.row_offset + work.first_row + row,
+          channel,    work.row_offset + work.stored_rows};
+}
+
+/// Adds any sink, and stores the log-sum-exp. Returns the factors that normalise the output.
+template <Variant kVariant, class Source>
+CUTLASS_DEVICE PerRow<float> close_rows(const ForwardArguments<Source>& arguments, const Work& work,
+                                        int own_row, RowTotals totals) {
+  PerRow<float> factor;
+  factor.fill(takes(kVariant, Variant::kDropout) ? arguments.scoring.dropout.gain : 1);
+  if (arguments.sinks.data) {
+    const float sink = of_item(arguments.sinks, work.item)[work.head];
+    unroll<kLaneRows>([&](int r) { factor[r] *= totals.add(r, sink); });
+  }
+  const int first_row = work.first_row + own_row;
+  const int64_t first = arguments.lse_layout.at(work.item, work.head, work.row_offset + first_row);
   CUTLASS_PRAGMA_UNROLL
   for (int r = 0; r < kLaneRows; ++r) {
     const int row = first_row + lane_row(r);
-    const bool is_padding = row >= work.visibility.rows;
-    if (is_padding) totals.inverse_sum[r] = 0;
-    cutlass::arch::global_store<float, sizeof(float)>(
-        is_padding ? -INFINITY : totals.lse[r], lse + row,
-        arguments.lse && quad_lane() == 0 && row < queries);
+    const bool is_empty = row >= work.visibility.rows || totals.sum[r] == 0;
+    factor[r] = is_empty ? 0 : __fdividef(factor[r], totals.sum[r]);
+    const float log_sum = __logf(totals.sum[r]), lse = totals.peak[r] + log_sum;
+    const auto store = [&](float value, float* to) {
+      cutlass::arch::global_store<float, sizeof(float)>(
+          value, to + first + lane_row(r), to && quad_lane() == 0 && row < work.stored_rows);
+    };
+    store(is_empty ? -INFINITY : lse, arguments.lse);
+    if (takes(kVariant, Variant::kBias))
+      store(is_empty ? 0 : totals.peak[r] - lse + log_sum, arguments.lse_residual);
   }
-  // Rows that see nothing are zero even if a hidden value was not finite.
-  if (__any_sync(kWholeWarp, totals.inverse_sum[0] == 0 || totals.inverse_sum[1] == 0)) {
-    map_elements(output,
-                 [&](float value, int r, int) { return totals.inverse_sum[r] == 0 ? 0 : value; });
-  }
-  store_rows<Element>(output, totals.inverse_sum, arguments.out,
-                      {work.outer, work.batch, work.head, first_row, 0});
+  return factor;
 }
 
-/// Stores `factor * fragment`, or leaves the factor to `round_sums` if the gradient has sums.
+template <class Element, class Fragment>
+CUTLASS_DEVICE void store_output(const Destination& to, const Work& work, int own_row,
+                                 Fragment& output, PerRow<float> factor) {
+  // Rows that see nothing are zero even if a hidden value was not finite.
+  if (__any_sync(kWholeWarp, factor[0] == 0 || factor[1] == 0)) {
+    map_elements(output, [&](float value, int r, int) { return factor[r] == 0 ? 0 : value; });
+  }
+  store_rows<Element>(output, factor, to, corner_of(work, own_row, 0));
+}
+
 template <class Element, class Fragment>
 CUTLASS_DEVICE void store_gradient(const Gradient& to, const Scheduler& scheduler, const Work& work,
-                                   int row, int channel, Fragment& fragment, float factor) {
+                                   int own_row, int channel, Fragment& fragment) {
   if (to.sums.data) {
-    const int unit = work.item * scheduler.heads() + work.head;
-    if (row < to.destination.rows)
-      store_blocks(fragment, to.sums.at(work.split, unit, row, channel));
+    const int unit = work.item * scheduler.partition().heads + work.head;
+    const int row = work.first_row + own_row;
+    if (row < work.stored_rows) store_blocks(fragment, to.sums.at(work.split, unit, row, channel));
   } else {
-    store_rows<Element>(fragment, {factor, factor}, to.destination,
-                        {work.outer, work.batch, work.head, row, channel});
+    store_rows<Element>(fragment, {to.factor, to.factor}, to.destination,
+                        corner_of(work, own_row, channel));
+  }
+}
+
+/// Stores part of work item `index` of `Pass::kDbias`. `work` is any of its members.
+template <class Element, int kRows, int kColumns, class Source, class Fragment>
+CUTLASS_DEVICE void store_bias_gradient(const BackwardArguments<Source>& arguments, int index,
+                                        const Work& work, int own_row, int own_column,
+                                        Fragment& fragment) {
+  const Gradient& to = arguments.grad_owned;
+  const BiasScheduler::Target target = arguments.bias_pass.scheduler.target(index);
+  const int row = target.row * kRows + own_row, column = target.column * kColumns + own_column;
+  const Corner corner{work.outer, work.batch, work.head, row, column, arguments.bias_pass.queries};
+  if (to.sums.data) {
+    if (row < corner.end_row)
+      store_blocks(fragment, to.sums.at(target.split, target.unit, row, column));
+  } else if (sizeof(Element) == 4 || arguments.bias_pass.is_float32) {
+    store_rows<float>(fragment, {to.factor, to.factor}, to.destination, corner);
+  } else {
+    store_rows<Element>(fragment, {to.factor, to.factor}, to.destination, corner);
   }
 }
 

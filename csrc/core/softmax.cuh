@@ -16,10 +16,20 @@ CUTLASS_DEVICE float fast_exp2(float x) {
   return result;
 }
 
-/// What forward knows of its rows after their last tile.
+/// A row that has seen no key yet must give weights of 0, not exp(-inf + inf).
+CUTLASS_DEVICE float or_zero(float reference) { return reference == -INFINITY ? 0 : reference; }
+
+/// What forward knows of its rows after their last tile: the sum of `exp(score - peak)`.
 struct RowTotals {
-  PerRow<float> inverse_sum;  ///< 0 for a row that saw no key.
-  PerRow<float> lse;
+  PerRow<float> peak, sum;
+
+  /// Adds a term to row `r`. Returns the factor by which the others have shrunk.
+  CUTLASS_DEVICE float add(int r, float score) {
+    const float higher = fmaxf(peak[r], score), factor = __expf(peak[r] - or_zero(higher));
+    sum[r] = sum[r] * factor + __expf(score - or_zero(higher));
+    peak[r] = higher;
+    return factor;
+  }
 };
 
 /// Turns one tile of scores after another into weights, relative to a reference score.
@@ -73,9 +83,8 @@ class OnlineSoftmax {
     RowTotals totals;
     CUTLASS_PRAGMA_UNROLL
     for (int r = 0; r < kLaneRows; ++r) {
-      const float sum = quad_reduce(sum_[r], cutlass::plus<float>{});
-      totals.inverse_sum[r] = sum == 0 ? 0 : __fdividef(1, sum);
-      totals.lse[r] = reference_[r] * scale.magnitude + __logf(sum);
+      totals.peak[r] = __fmul_rn(reference_[r], scale.magnitude);
+      totals.sum[r] = quad_reduce(sum_[r], cutlass::plus<float>{});
     }
     return totals;
   }
@@ -88,11 +97,6 @@ class OnlineSoftmax {
   CUTLASS_DEVICE static float row_max(Scores& scores, int r) {
     const auto larger = [](float a, float b) { return fmaxf(a, b); };
     return quad_reduce(lane_reduce(scores, r, larger), larger);
-  }
-
-  /// A row that has seen no key yet must give weights of 0, not exp(-inf + inf).
-  CUTLASS_DEVICE static float or_zero(float reference) {
-    return reference == -INFINITY ? 0 : reference;
   }
 
   CUTLASS_DEVICE void set_reference(PerRow<float> reference, const Scale& scale) {
@@ -134,26 +138,54 @@ class OnlineSoftmax {
   bool careful_;       // Some reference in the warp is large or still -inf.
 };
 
-/// Turns signed, masked scores into probabilities. `lse_log2` holds the base-2 log-sum-exp of each
-/// of this lane's queries, which are its rows or its columns.
-template <bool kQueriesAreRows, class Scores, size_t kQueries>
-CUTLASS_DEVICE void to_probabilities(Scores& scores, const cute::array<float, kQueries>& lse_log2,
-                                     bool large, const Scale& scale) {
-  const auto lse = [&](int r, int c) { return lse_log2[kQueriesAreRows ? r : c]; };
+/// Turns signed, masked scores into probabilities. `lse(r, c)` is the base-2 log-sum-exp of an
+/// element's query. Kernels that take a bias also give `exact_lse(c)`, to be called for one column
+/// after another: the natural ones with their residuals.
+template <class Scores, class Lse, class ExactLse>
+CUTLASS_DEVICE void to_probabilities(Scores& scores, const Scale& scale, bool large, Lse lse,
+                                     ExactLse exact_lse) {
   const auto exponent = [&](float score, int r, int c) {
     return fmaf(score, scale.magnitude_log2, -lse(r, c));
   };
   // With exponentials in both branches, ptxas cannot put them off until after the caller's next
   // wait.
-  if (large) {
+  if (!large) {
+    map_elements(scores,
+                 [&](float score, int r, int c) { return fast_exp2(exponent(score, r, c)); });
+  } else if constexpr (std::is_null_pointer_v<ExactLse>) {
     // A score within the rounding error of its query's log-sum-exp holds the whole weight.
     map_elements(scores, [&](float score, int r, int c) {
       const float x = exponent(score, r, c), power = fast_exp2(x);
       return x > -2 * FLT_EPSILON * fabsf(lse(r, c)) ? 1 : power;
     });
   } else {
-    map_elements(scores,
-                 [&](float score, int r, int c) { return fast_exp2(exponent(score, r, c)); });
+    unroll<kColumnsOf<Scores> / 4>([&](int c) {
+      const PerRow<float2> exact = exact_lse(c);
+      unroll<kLaneRows>([&](int r) {
+        float& score = by_row(scores)(r, c);
+        const float x = __fmul_rn(score, scale.magnitude) - exact[r].x - exact[r].y;
+        score = fast_exp2((x > 0 ? 0 : x) * kLog2E);
+      });
+    });
+  }
+}
+
+/// The `exact_lse` of a warp whose queries start at `first`.
+template <bool kTakesBias, bool kQueriesAreRows, int kColumns>
+CUTLASS_DEVICE auto exact_lse_from(const float2* first) {
+  if constexpr (!kTakesBias) {
+    return nullptr;
+  } else if constexpr (kQueriesAreRows) {
+    return [=](int) { return PerRow<float2>{first[lane_row(0)], first[lane_row(1)]}; };
+  } else {
+    // Lanes hold 32 columns between them, since loads of their own would all be in flight at once.
+    return [=, held = float2{}](int c) mutable {
+      if (c % 8 == 0) held = first[min(4 * c + int(threadIdx.x % 32), kColumns - 1)];
+      const int holder = Lane().column(c % 8);
+      const float2 own{__shfl_sync(kWholeWarp, held.x, holder),
+                       __shfl_sync(kWholeWarp, held.y, holder)};
+      return PerRow<float2>{own, own};
+    };
   }
 }
 
@@ -164,30 +196,6 @@ CUTLASS_DEVICE bool any_large(const cute::array<float, kQueries>& lse_log2) {
   CUTLASS_PRAGMA_UNROLL
   for (float lse : lse_log2) size = fmaxf(size, fabsf(lse));
   return __any_sync(kWholeWarp, size > kLargeOffset);
-}
-
-/// Applies the scale's sign and hides what is not visible, for a tile that `is_partial`. With an
-/// unusual sign every tile counts as partial: see `full_span`.
-template <class Scores>
-CUTLASS_DEVICE void sign_and_hide(Scores& scores, const Scale& scale, const Visibility& visibility,
-                                  int first_row, int first_column) {
-  if (scale.sign != 1)
-    map_elements(scores, [&](float score, int, int) { return score * scale.sign; });
-  hide(scores, visibility, first_row, first_column);
-}
-
-/// The columns where `count` rows from `first_row` on can do without `sign_and_hide`.
-CUTLASS_DEVICE Span full_span(const Scale& scale, const Visibility& visibility, int first_row,
-                              int count) {
-  return scale.sign == 1 ? visibility.seen_by_all(first_row, count) : Span{0, 0};
-}
-
-/// The same for backward, which masks padding rows too: their probabilities may overflow.
-CUTLASS_DEVICE Span full_span_of_real_rows(const Scale& scale, const Visibility& visibility,
-                                           int first_row, int count) {
-  Span full = full_span(scale, visibility, first_row, count);
-  if (first_row + count > visibility.rows) full.end = 0;
-  return full;
 }
 
 }  // namespace fused_mha

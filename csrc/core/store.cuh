@@ -27,6 +27,7 @@ CUTLASS_DEVICE void quad_transpose(uint32_t (&words)[4]) {
 /// The first element of a warp's accumulator within a `Destination`.
 struct Corner {
   int outer, batch, head, row, channel;
+  int end_row;  ///< Nothing is stored from here on.
 };
 
 /// `store_rows` takes a multiple of so many columns.
@@ -40,7 +41,7 @@ CUTLASS_DEVICE void store_float_rows(Fragment& fragment, PerRow<float> factor,
   const int64_t step = to.view.strides.channel;
   unroll<kLaneRows>([&](int r) {
     const int row = corner.row + lane_row(r);
-    const int channels = row < to.rows ? to.channels - first_channel : 0;
+    const int channels = row < corner.end_row ? to.channels - first_channel : 0;
     float* const start = row_address<float>(to.view, corner.outer, corner.batch, corner.head, row) +
                          first_channel * step;
     if (to.aligned) {
@@ -81,7 +82,7 @@ CUTLASS_DEVICE void store_rounded_rows(Fragment& fragment, PerRow<float> factor,
     }
 
     const int row = corner.row + lane_row(r);
-    const int channels = row < to.rows ? to.channels - first_channel : 0;
+    const int channels = row < corner.end_row ? to.channels - first_channel : 0;
     Element* const start =
         row_address<Element>(to.view, corner.outer, corner.batch, corner.head, row);
     if (to.aligned) {

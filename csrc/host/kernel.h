@@ -4,21 +4,23 @@
 #include <array>
 #include <vector>
 
-#include "core/scheduler.h"
+#include "core/arguments.h"
 #include "host/families.h"
 
 namespace fused_mha {
 
 /// What a kernel writes. `kDqDkDv` adds to float32 sums of dQ in no fixed order.
-enum class Pass { kOut, kDq, kDk, kDv, kDkDv, kDqDkDv };
+enum class Pass { kOut, kDq, kDk, kDv, kDkDv, kDqDkDv, kDbias };
 
 struct Tiling {
   Pass pass;
   int head_size, value_size;  ///< The largest that the kernel takes.
   int rows, columns;          ///< A block owns `rows`, and streams `columns` at a time.
+  Variant variant;
 
   constexpr Owner owner() const {
-    return pass == Pass::kOut || pass == Pass::kDq ? Owner::kQueries : Owner::kKeys;
+    return pass == Pass::kOut || pass == Pass::kDq || pass == Pass::kDbias ? Owner::kQueries
+                                                                           : Owner::kKeys;
   }
   constexpr bool makes_grad_k() const { return owner() == Owner::kKeys && pass != Pass::kDv; }
   constexpr bool makes_grad_v() const { return owner() == Owner::kKeys && pass != Pass::kDk; }
@@ -36,6 +38,7 @@ struct Kernel {
   Tiling tiling;
   int threads;
   Code code;
+  bool stages_bias = false;
 
   const void* function(DType dtype) const { return code.functions[static_cast<int>(dtype)]; }
 

@@ -14,12 +14,11 @@ Strides heads_first(int64_t rows, int64_t heads, int64_t channels) {
 }
 
 Status run(const MemoryEfficientAttentionParams& from, int arch) {
-  if (from.attn_bias) return unsupported("no kernel takes attn_bias");
-  if (from.seqstart_q_ptr || from.seqstart_k_ptr) {
-    return unsupported("no kernel takes seqstart_q_ptr or seqstart_k_ptr");
-  }
   if (from.has_custom_right_padding && !from.seqlen_k_ptr) {
     return invalid("has_custom_right_padding is set, but seqlen_k_ptr is null");
+  }
+  if (from.seqstart_k_ptr && !from.has_custom_right_padding && !from.is_kv_bsnh) {
+    return invalid("packed keys need is_kv_bsnh");
   }
   if (from.max_sequence_length < from.kv_sequence_length) {
     return invalid("max_sequence_length is below kv_sequence_length");
@@ -45,6 +44,14 @@ Status run(const MemoryEfficientAttentionParams& from, int arch) {
   params.v = {from.value, kv_strides(from.max_sequence_length, problem.heads, problem.value_size)};
   params.out = {from.output, rows_first(problem.queries, problem.heads, problem.value_size)};
   params.kv_lengths.data = from.seqlen_k_ptr;
+  if (!from.has_custom_right_padding) {
+    params.q_offsets.data = from.seqstart_q_ptr;
+    params.kv_offsets.data = from.seqstart_k_ptr;
+  }
+  const int64_t scores = problem.queries * problem.keys;
+  params.bias = {
+      from.attn_bias,
+      {0, from.is_attn_bias_batched ? problem.heads * scores : 0, scores, problem.keys, 1}};
   params.stream = from.stream;
   return forward(params);
 }

@@ -1,10 +1,8 @@
 #include "host/plan.h"
 
 #include <algorithm>
-#include <climits>
-#include <cmath>
-#include <tuple>
 
+#include "host/partition.h"
 #include "host/status.h"
 
 namespace fused_mha {
@@ -13,143 +11,9 @@ namespace {
 using cutlass::ceil_div;
 using cutlass::round_up;
 
-constexpr int kMaxHeadSize = 256;
-constexpr int kMaxSplits = 32;
-constexpr size_t kWorkspaceAlignment = 256;
-
-Status check(const Problem& p, DeviceFacts device) {
-  const std::pair<const char*, int64_t> sizes[] = {
-      {"outer", p.outer},         {"batch", p.batch},          {"queries", p.queries},
-      {"keys", p.keys},           {"heads", p.heads},          {"kv_heads", p.kv_heads},
-      {"head_size", p.head_size}, {"value_size", p.value_size}};
-  const auto [name, smallest] = *std::min_element(
-      std::begin(sizes), std::end(sizes), [](auto a, auto b) { return a.second < b.second; });
-  if (smallest < 0) return invalid(std::string(name) + " is negative");
-  if (smallest == 0) return unsupported(std::string(name) + " is 0");
-  if (p.heads % p.kv_heads != 0) return invalid("heads is not a multiple of kv_heads");
-  if (std::min(p.window_left, p.window_right) < -1) return invalid("a window side is below -1");
-  if (!std::isfinite(p.scale)) return invalid("scale is not finite");
-
-  FUSED_MHA_TRY(check_target(device.arch, p.dtype));
-  if (std::max(p.head_size, p.value_size) > kMaxHeadSize) {
-    return unsupported("kernels take head sizes up to " + std::to_string(kMaxHeadSize));
-  }
-  if (std::max(p.queries, p.keys) > kMaxLength) {
-    return unsupported("kernels take lengths up to " + std::to_string(kMaxLength));
-  }
-  // Work items, steps and row blocks are counted in ints, with a tile's padding on top.
-  const double padded_rows = static_cast<double>(std::max(p.queries, p.keys)) + 256;
-  if (padded_rows / PartialSums::kBlockRows * p.outer * p.batch * p.heads > INT_MAX / 4) {
-    return unsupported("there are too many rows over all items and heads");
-  }
-  return {};
-}
-
-/// A kernel's work items before any split, and their lengths in steps.
-struct Workload {
-  int tiles, units;
-  int first, last, longest;
-  double mean;
-
-  int items() const { return tiles * units; }
-};
-
-Workload measure(const Problem& problem, const Tiling& tiling) {
-  const bool owns_keys = tiling.owner() == Owner::kKeys;
-  const Visibility by_query = Sequences(problem).visibility(0);
-  const Visibility visibility = owns_keys ? by_query.transposed() : by_query;
-  const int repeats = owns_keys ? static_cast<int>(problem.heads / problem.kv_heads) : 1;
-  const auto steps = [&](int tile) {
-    return visibility.walk(tile * tiling.rows, tiling.rows, tiling.columns, repeats).remaining;
-  };
-
-  Workload load{};
-  load.tiles = ceil_div(visibility.rows, tiling.rows);
-  load.units = static_cast<int>(problem.outer * problem.batch * problem.heads / repeats);
-  load.first = steps(0);
-  load.last = steps(load.tiles - 1);
-  load.longest = std::max(load.first, load.last);
-  // Lengths are piecewise linear in the tile, so a few samples describe them.
-  const int samples = std::min(load.tiles, 16);
-  for (int sample = 0; sample < samples; ++sample) {
-    const int length = steps((2 * sample + 1) * load.tiles / (2 * samples));
-    load.mean += static_cast<double>(length) / samples;
-    load.longest = std::max(load.longest, length);
-  }
-  return load;
-}
-
-/// At their register counts, a multiprocessor holds about 256 threads.
-int blocks_by_registers(const Kernel& kernel) { return std::max(256 / kernel.threads, 1); }
-
-int resident_blocks(const Kernel& kernel, DeviceFacts device) {
-  return device.multiprocessors * blocks_by_registers(kernel);
-}
-
-/// How many steps the slowest block takes, if opening and closing an item costs `overhead` steps.
-double makespan(const Workload& load, double overhead, int splits, int blocks) {
-  const double waves = static_cast<double>(load.items()) * splits / blocks;
-  const double longest = ceil_div(load.longest, splits) + overhead;
-  // Uneven items run longest first, so the blocks finish within one short item of each other.
-  const double balanced =
-      waves * (load.mean / splits + overhead) + std::min(load.first, load.last) / splits;
-  return std::clamp(balanced, longest, std::ceil(waves) * longest);
-}
-
-bool is_uneven(const Problem& problem) {
-  return problem.causal != Causal::kNone || problem.window_left >= 0 || problem.window_right >= 0;
-}
-
-/// Ranks sm90 forward kernels of one head size. The constants are fitted to an H100 at head
-/// size 64.
-double forward_cost(const Problem& problem, const Kernel& kernel, DeviceFacts device) {
-  const Tiling& tiling = kernel.tiling;
-  constexpr double kLatencyInRows = 150;  // A step of 192 rows takes 1.23 times one of 128.
-  constexpr double kStepsPerItem = 1.05;
-  // Where a diagonal cuts tiles that are not square, whole warpgroups see nothing of their first.
-  const double diagonal = !is_uneven(problem) ? 0 : tiling.rows == tiling.columns ? 0.45 : 1.5;
-  return (tiling.rows + kLatencyInRows) * tiling.columns *
-         makespan(measure(problem, tiling), kStepsPerItem + diagonal, 1,
-                  resident_blocks(kernel, device));
-}
-
-/// Splits the walks of a backward pass when whole ones would leave multiprocessors idle.
-int choose_splits(const Workload& load, int blocks) {
-  // Summing the parts costs a launch, and one trip through memory for each of them.
-  constexpr double kStepsPerItem = 1.5, kStepsToSum = 3, kStepsPerPart = 0.04;
-  constexpr int kWavesThatFill = 4;
-  if (load.items() >= kWavesThatFill * blocks) return 1;
-  int best = 1;
-  double best_time = makespan(load, kStepsPerItem, 1, blocks);
-  for (int splits = 2; splits <= kMaxSplits; ++splits) {
-    const double time = makespan(load, kStepsPerItem, splits, blocks) + kStepsToSum +
-                        kStepsPerPart * load.items() * splits;
-    if (time < best_time) std::tie(best, best_time) = std::pair(splits, time);
-  }
-  return best;
-}
-
-Launch plan_launch(const Problem& problem, const Kernel& kernel, Pass pass, DeviceFacts device) {
-  // Enough waves of short items to fill in around the longest, and few enough to share L2.
-  constexpr int kTailWaves = 6;
-  const Workload load = measure(problem, kernel.tiling);
-  const int resident = resident_blocks(kernel, device);
-  Partition partition;
-  partition.tiles = load.tiles;
-  partition.splits = pass == Pass::kOut ? 1 : choose_splits(load, resident);
-  partition.units = load.units * partition.splits;
-  partition.last_tile_first = load.last > load.first;
-  if (is_uneven(problem)) {
-    partition.tail_units = std::min(ceil_div(kTailWaves * resident, load.tiles), partition.units);
-  }
-  const int items = partition.work_items();
-  const int blocks = kernel.is_persistent() ? std::min(items, resident) : items;
-  const bool has_workspace = pass != Pass::kOut || !problem.forward_without_workspace;
-  return {&kernel, pass, partition, blocks, has_workspace && items > blocks};
-}
-
 /// The cheapest kernel for `pass` among those of the smallest head sizes that fit, or null.
-const Kernel* find_kernel(const Problem& problem, Pass pass, DeviceFacts device) {
+const Kernel* find_kernel(const Params& params, Pass pass, Variant variant, DeviceFacts device) {
+  const Problem& problem = params.problem;
   const int family = family_for(device.arch, problem.dtype);
   const int shared_bytes = std::min(device.shared_bytes, shared_memory_limit(device.arch));
   const auto leaves_room_idle = [&](const Kernel& kernel) {
@@ -158,7 +22,7 @@ const Kernel* find_kernel(const Problem& problem, Pass pass, DeviceFacts device)
   const Kernel* best = nullptr;
   for (const Kernel& kernel : kernel_table()) {
     const Tiling& tiling = kernel.tiling;
-    if (kernel.family != family || !kernel.serves(pass) ||
+    if (kernel.family != family || !kernel.serves(pass) || tiling.variant != variant ||
         kernel.code.shared_bytes > shared_bytes || tiling.head_size < problem.head_size ||
         tiling.value_size < problem.value_size) {
       continue;
@@ -166,105 +30,220 @@ const Kernel* find_kernel(const Problem& problem, Pass pass, DeviceFacts device)
     if (best && tiling.head_size != best->tiling.head_size) break;
     if (!best || leaves_room_idle(*best) ||
         (family == 90 && pass == Pass::kOut &&
-         forward_cost(problem, kernel, device) < forward_cost(problem, *best, device))) {
+         forward_cost(params, kernel, device) < forward_cost(params, *best, device))) {
       best = &kernel;
     }
   }
   return best;
 }
 
-/// Adding dQ in the pass of dK and dV saves two products per tile, but its float32 sums make four
-/// more trips through memory. On an H100 the two routes tie at about 9 keys per channel.
-/// The other families multiply at half the speed or less, so there the products are what counts.
-bool should_add_grad_q(const Problem& problem, const Kernel& kernel) {
-  if (kernel.family != 90) return true;
-  const Tiling& tiling = kernel.tiling;
-  constexpr double kKeysPerChannel = 9, kBytesThatStayInCache = 16 << 20;
-  const Workload load = measure(problem, tiling);
-  const double queries =
-      static_cast<double>(problem.outer * problem.batch * problem.heads) * problem.queries;
-  const double keys_per_query = load.mean * load.items() * tiling.rows * tiling.columns / queries;
-  return keys_per_query > kKeysPerChannel * tiling.head_size ||
-         queries * tiling.head_size * sizeof(float) <= kBytesThatStayInCache;
+/// A narrow variant is taken unless its head size is larger.
+const Kernel* find_kernel(const Params& params, Pass pass, DeviceFacts device) {
+  const Variant variant = variant_for(params, pass);
+  const Kernel* const narrow = find_kernel(params, pass, variant, device);
+  const Kernel* const any =
+      variant == Variant::kPlain ? nullptr : find_kernel(params, pass, Variant::kAny, device);
+  return any && (!narrow || any->tiling.head_size < narrow->tiling.head_size) ? any : narrow;
 }
 
-std::vector<Pass> choose_passes(const Problem& problem, Direction direction, DeviceFacts device) {
+std::vector<Pass> choose_passes(const Params& params, Direction direction, DeviceFacts device) {
   if (direction == Direction::kForward) return {Pass::kOut};
-  const Kernel* const single = find_kernel(problem, Pass::kDqDkDv, device);
-  if (single && !problem.deterministic && should_add_grad_q(problem, *single))
-    return {Pass::kDqDkDv};
-  if (find_kernel(problem, Pass::kDkDv, device)) return {Pass::kDkDv, Pass::kDq};
-  return {Pass::kDk, Pass::kDv, Pass::kDq};
+  const Kernel* const single = find_kernel(params, Pass::kDqDkDv, device);
+  const Kernel* const pair = find_kernel(params, Pass::kDkDv, device);
+  if (!pair) return {Pass::kDk, Pass::kDv, Pass::kDq};
+  const bool adds = single && single->tiling.head_size == pair->tiling.head_size &&
+                    !params.problem.deterministic && should_add_grad_q(params, *single);
+  return adds ? std::vector{Pass::kDqDkDv} : std::vector{Pass::kDkDv, Pass::kDq};
 }
 
-size_t reserve(Plan& plan, size_t bytes) {
-  const size_t offset = plan.workspace_bytes;
-  plan.workspace_bytes +=
-      (bytes + kWorkspaceAlignment - 1) / kWorkspaceAlignment * kWorkspaceAlignment;
-  return offset;
-}
+/// Lays a plan's buffers out in the workspace.
+class Planner {
+ public:
+  Planner(const Params& params, DeviceFacts device, Plan& plan)
+      : params_(params),
+        problem_(params.problem),
+        device_(device),
+        plan_(plan),
+        sequences_(params) {}
 
-void plan_backward_workspace(const Problem& problem, Plan& plan) {
-  const int items = static_cast<int>(problem.outer * problem.batch);
-  const auto reserve_sums = [&](int splits, int64_t heads, int64_t rows, int channels) {
-    const PartialSums sums{nullptr, splits, items * static_cast<int>(heads),
-                           ceil_div(static_cast<int>(rows), PartialSums::kBlockRows),
-                           channels / PartialSums::kBlockChannels};
-    return PlannedSums{sums, reserve(plan, splits * sums.floats_per_split() * sizeof(float))};
-  };
+  Status add_launch(Pass pass) {
+    const Kernel* const kernel = find_kernel(params_, pass, device_);
+    if (!kernel)
+      return unsupported("no kernel for SM " + std::to_string(device_.arch) + " fits this GPU");
+    Launch& launch = plan_.launches.emplace_back(Launch{kernel, pass});
+    const int items = pass == Pass::kDbias ? cut_bias_pass(launch) : cut(launch);
+    launch.blocks =
+        kernel->is_persistent() ? std::min(items, resident_blocks(*kernel, device_)) : items;
+    const bool has_workspace = pass != Pass::kOut || !problem_.forward_without_workspace;
+    launch.counts =
+        has_workspace && items > launch.blocks && (is_banded(problem_) || depends_on_data(params_));
+    return {};
+  }
 
-  for (const Launch& launch : plan.launches) {
-    const Tiling& tiling = launch.kernel->tiling;
-    const int query_tile = tiling.owner() == Owner::kKeys ? tiling.columns : tiling.rows;
-    plan.padded_queries =
-        std::max(plan.padded_queries, round_up(static_cast<int>(problem.queries), query_tile));
-
-    const int splits = launch.partition.splits;
-    if (launch.pass == Pass::kDqDkDv) {
-      plan.grad_q = reserve_sums(1, problem.heads, problem.queries, tiling.head_size);
-      plan.grad_q.sums.atomic = launch.kernel->family != 90;
-    }
-    if (splits == 1) continue;
-    if (tiling.pass == Pass::kDq) {
-      plan.grad_q = reserve_sums(splits, problem.heads, problem.queries, tiling.head_size);
-    }
-    if (tiling.makes_grad_k()) {
-      plan.grad_k = reserve_sums(splits, problem.kv_heads, problem.keys, tiling.head_size);
-    }
-    if (tiling.makes_grad_v()) {
-      plan.grad_v = reserve_sums(splits, problem.kv_heads, problem.keys, tiling.value_size);
+  void add_counters() {
+    const auto counts = [](const Launch& launch) { return launch.counts; };
+    if (std::any_of(plan_.launches.begin(), plan_.launches.end(), counts)) {
+      plan_.counters = reserve<int>(plan_.launches.size());
     }
   }
-  const size_t statistic_bytes = sizeof(float) * items * problem.heads * plan.padded_queries;
-  plan.lse_log2_offset = reserve(plan, statistic_bytes);
-  plan.minus_delta_offset = reserve(plan, statistic_bytes);
-}
+
+  void add_survey() {
+    Survey& survey = plan_.survey;
+    if (params_.mask.data) {
+      survey.mask = reserve_cells(params_.mask.strides);
+      survey.bitmaps = reserve<uint32_t>(survey.mask.count() * 2 * kBitmapWords);
+    }
+    if (surveys_bias(params_)) survey.bias = reserve_cells(params_.bias.strides);
+    if (params_.q_segment_ids.data) {
+      survey.q_segments = reserve_ranges(params_.q_segment_ids, sequences_.queries);
+      survey.kv_segments = reserve_ranges(params_.kv_segment_ids, sequences_.keys);
+    }
+  }
+
+  void add_backward_buffers() {
+    // Packed items lie in slots of 16 rows, as one item whose last tile may start anywhere.
+    const Side& side = sequences_.queries;
+    const int items = side.is_packed() ? 1 : side.items;
+    const int queries = side.is_packed()
+                            ? side.slots(PartialSums::kBlockRows) * PartialSums::kBlockRows
+                            : side.size;
+    const auto reserve_gradient = [&](int splits, int64_t heads, int64_t rows, int channels) {
+      return reserve_sums(splits, items * static_cast<int>(heads), static_cast<int>(rows),
+                          channels);
+    };
+
+    RowStatistics& statistics = plan_.statistics;
+    for (const Launch& launch : plan_.launches) {
+      const Tiling& tiling = launch.kernel->tiling;
+      const int tile = tiling.owner() == Owner::kKeys ? tiling.columns : tiling.rows;
+      statistics.padded_rows = std::max(
+          statistics.padded_rows, side.is_packed() ? queries + tile : round_up(queries, tile));
+
+      const int splits = launch.partition.splits;
+      if (launch.pass == Pass::kDqDkDv) {
+        plan_.grad_q = reserve_gradient(1, problem_.heads, queries, tiling.head_size);
+        plan_.grad_q.atomic = launch.kernel->family != 90;
+      }
+      if (splits == 1) continue;
+      if (tiling.pass == Pass::kDq)
+        plan_.grad_q = reserve_gradient(splits, problem_.heads, queries, tiling.head_size);
+      if (tiling.makes_grad_k()) {
+        plan_.grad_k = reserve_gradient(splits, problem_.kv_heads, problem_.keys, tiling.head_size);
+      }
+      if (tiling.makes_grad_v()) {
+        plan_.grad_v =
+            reserve_gradient(splits, problem_.kv_heads, problem_.keys, tiling.value_size);
+      }
+    }
+    const int64_t rows = items * problem_.heads * statistics.padded_rows;
+    statistics.lse_log2 = reserve<float>(rows);
+    statistics.minus_delta = reserve<float>(rows);
+    if (variant_for(params_, Pass::kDq) != Variant::kPlain)
+      statistics.exact_lse = reserve<float2>(rows);
+  }
+
+ private:
+  template <class T>
+  T* reserve(size_t count) {
+    constexpr size_t kAlignment = 256;
+    const uintptr_t base =
+        params_.workspace ? reinterpret_cast<uintptr_t>(params_.workspace) : kAlignment;
+    T* const address = reinterpret_cast<T*>(base + plan_.workspace_bytes);
+    plan_.workspace_bytes += (count * sizeof(T) + kAlignment - 1) / kAlignment * kAlignment;
+    return address;
+  }
+
+  PartialSums reserve_sums(int splits, int units, int rows, int channels) {
+    PartialSums sums{nullptr, splits, units, ceil_div(rows, PartialSums::kBlockRows),
+                     ceil_div(channels, PartialSums::kBlockChannels)};
+    sums.data = reserve<float>(splits * sums.floats_per_split());
+    return sums;
+  }
+
+  Cells reserve_cells(const ScoreStrides& strides) {
+    const PerDimension sizes = own_sizes(problem_, strides);
+    Cells cells;
+    for (int d = 0; d < kDimensions; ++d)
+      cells.sizes[d] = ceil_div(static_cast<int>(sizes[d]), d < kQuery ? 1 : kCell);
+    cells.data = reserve<int>(cells.count());
+    return cells;
+  }
+
+  Ranges reserve_ranges(const PerItem<int64_t>& ids, const Side& side) {
+    const int items = ids.item_stride ? side.items : 1, each = ceil_div(side.size, kCell);
+    return {reserve<longlong2>(int64_t{items} * each), items, each};
+  }
+
+  Lists reserve_lists(const Partition& partition, const Tiling& tiling) {
+    bool by_item = is_ragged(params_) || params_.q_segment_ids.item_stride ||
+                   params_.kv_segment_ids.item_stride;
+    bool by_head = false;
+    const auto note = [&](const ScoreStrides& strides) {
+      const PerDimension sizes = own_sizes(problem_, strides);
+      by_item |= sizes[kOuter] * sizes[kBatch] > 1;
+      by_head |= sizes[kHead] > 1;
+    };
+    if (has_tile_map(params_))
+      note(params_.mask.data ? params_.mask.strides : params_.tile_map.strides);
+    if (surveys_bias(params_)) note(params_.bias.strides);
+
+    Lists lists;
+    const Side& streamed = tiling.owner() == Owner::kKeys ? sequences_.queries : sequences_.keys;
+    lists.tile_stride = 1 + ceil_div(streamed.size, tiling.columns);
+    const int64_t per_head = int64_t{lists.tile_stride} * partition.tiles,
+                  per_item = per_head * (by_head ? partition.heads : 1);
+    lists.head_stride = by_head ? per_head : 0;
+    lists.item_stride = by_item ? per_item : 0;
+    lists.data = reserve<int>(per_item * (by_item ? partition.groups : 1));
+    return lists;
+  }
+
+  /// These return the number of work items.
+  int cut(Launch& launch) {
+    bool is_ordered;
+    Partition& partition = launch.partition =
+        make_partition(params_, *launch.kernel, device_, is_ordered);
+    if (is_ordered) partition.order = reserve<int>(partition.slots());
+    if (packs_slots(params_, launch.pass)) partition.slot_items = reserve<int>(partition.slots());
+    if (has_lists(params_)) partition.lists = reserve_lists(partition, launch.kernel->tiling);
+    return partition.work_items();
+  }
+
+  int cut_bias_pass(Launch& launch) {
+    const PerDimension sizes = own_sizes(problem_, params_.grad_bias.strides);
+    const BiasPartition& partition = launch.bias_partition =
+        make_bias_partition(problem_, sizes, *launch.kernel, device_);
+    if (partition.splits > 1 || sizes[kQuery] < problem_.queries) {
+      const Tiling& tiling = launch.kernel->tiling;
+      launch.bias_sums =
+          reserve_sums(partition.splits, partition.units(),
+                       std::min(partition.kept[kQuery] * tiling.rows, sequences_.queries.size),
+                       partition.kept[kKey] * tiling.columns);
+    }
+    return partition.tiles() * partition.splits;
+  }
+
+  const Params& params_;
+  const Problem& problem_;
+  const DeviceFacts device_;
+  Plan& plan_;
+  const Sequences sequences_;
+};
 
 }  // namespace
 
-Status check_target(int arch, DType dtype) {
-  if (dtype != DType::kFloat16 && dtype != DType::kBFloat16 && dtype != DType::kFloat32) {
-    return invalid("dtype is not a DType");
-  }
-  if (arch >= kOldestArch) return {};
-  return unsupported("there are no kernels for SM " + std::to_string(arch));
-}
-
-Status make_plan(const Problem& problem, Direction direction, DeviceFacts device, Plan& plan) {
-  FUSED_MHA_TRY(check(problem, device));
+Status make_plan(const Params& params, Direction direction, DeviceFacts device, Plan& plan) {
+  FUSED_MHA_TRY(check_call(params, direction, device.arch));
   plan = {};
-  plan.uneven = is_uneven(problem);
-  for (const Pass pass : choose_passes(problem, direction, device)) {
-    const Kernel* const kernel = find_kernel(problem, pass, device);
-    if (!kernel)
-      return unsupported("no kernel for SM " + std::to_string(device.arch) + " fits this GPU");
-    plan.launches.push_back(plan_launch(problem, *kernel, pass, device));
+  Planner planner(params, device, plan);
+  for (const Pass pass : choose_passes(params, direction, device))
+    FUSED_MHA_TRY(planner.add_launch(pass));
+  if (direction == Direction::kBackward) {
+    if (params.grad_bias.data) FUSED_MHA_TRY(planner.add_launch(Pass::kDbias));
+    planner.add_backward_buffers();
   }
-
-  if (direction == Direction::kBackward || plan.launches.front().may_count) {
-    reserve(plan, plan.launches.size() * sizeof(int));
-  }
-  if (direction == Direction::kBackward) plan_backward_workspace(problem, plan);
+  planner.add_counters();
+  planner.add_survey();
   return {};
 }
 

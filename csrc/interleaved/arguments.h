@@ -21,15 +21,18 @@ struct Tiling {
 constexpr Tiling tiling_of(int family, Kind kind, bool is_small) {
   if (family == 50) return is_small ? Tiling{64, 64, 32, 4, 1, 3} : Tiling{128, 64, 32, 4, 1, 2};
   if (family < 80) return is_small ? Tiling{64, 64, 64, 4, 1, 4} : Tiling{128, 64, 64, 8, 1, 2};
-  if (is_small) return {64, 64, 64, 4, 3, 5};
-  return kind == Kind::kMakesMatrix ? Tiling{64, 128, 64, 4, 2, 4} : Tiling{128, 64, 64, 8, 3, 2};
+  if (kind == Kind::kMakesMatrix) {
+    return is_small ? Tiling{64, 64, 64, 4, 2, 5} : Tiling{64, 128, 64, 4, 3, 3};
+  }
+  return is_small ? Tiling{64, 64, 64, 4, 2, 7} : Tiling{128, 64, 64, 4, 3, 3};
 }
 
 /// One matrix for each item and head, whose columns are adjacent. Strides are in elements.
 struct Matrices {
   void* data = nullptr;
   int64_t batch_stride = 0, head_stride = 0, row_stride = 0;
-  bool is_aligned = false;  ///< Every row is a whole number of aligned runs.
+  const void* end = nullptr;  ///< Of the last matrix's last row.
+  bool is_aligned = false;    ///< Every row is a whole number of aligned runs.
 };
 
 /// `c (+)= scale * a . b`, where `c` is `rows x columns`.
@@ -42,8 +45,10 @@ struct Product {
   int blanks_before = 0, blanks_after = 0;
 
   int blocks = 0;  ///< Per item and head; 0 leaves the product out.
-  int span = 1;    ///< The adjacent tiles that a block makes. Only `kMakesMatrix` takes several.
-  cutlass::FastDivmod row_blocks;  ///< The blocks that share a tile's rows.
+  /// The tiles that a block makes, from top to bottom. So the blocks that share rows write them at
+  /// the same time, and memory gets whole lines. Only `kMakesMatrix` takes several.
+  int span = 1;
+  cutlass::FastDivmod column_tiles;
 };
 
 /// Where a block's tiles lie in shared memory. Stages that it never uses leave room for other

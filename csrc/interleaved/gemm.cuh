@@ -1,6 +1,6 @@
 // A strided-batched GEMM on any architecture of `arch/`.
 //
-// A block makes one tile, or several side by side. Every thread both loads and computes, and a
+// A block makes one tile, or several below each other. Every thread both loads and computes, and a
 // block-wide barrier comes before each step. With cp.async, later steps are on their way to a ring
 // of stages meanwhile. The products are bound by memory, so other blocks cover a block's start and
 // end.
@@ -63,25 +63,25 @@ struct Gemm {
     auto& result = *reinterpret_cast<Result*>(shared + memory.result_offset);
     const Part part(cutlass::canonical_warp_idx_sync());
 
-    int first;
-    const int row = product.row_blocks.divmod(first, block) * kRows;
-    const int span = kMakesMatrix ? product.span * kColumns : kColumns;
-    first *= span;
-    const int end = min(first + span, product.columns);
+    int column;
+    const int span = kMakesMatrix ? product.span * kRows : kRows;
+    const int first = product.column_tiles.divmod(column, block) * span;
+    const int end = min(first + span, product.rows);
+    column *= kColumns;
 
     // Each tile of rows starts its sum further back. So the blocks of the direct and the transposed
     // product read each part of the matrix at the same time, and it leaves memory only once.
     const int steps = max(cutlass::ceil_div(product.depth, kDepth), 1);
-    const int lag = kMakesMatrix ? 0 : row / kDepth % steps;
-    // With a single step, `a` stays where it is from tile to tile.
-    const bool keeps_a = kMakesMatrix && steps == 1;
+    const int lag = kMakesMatrix ? 0 : first / kDepth % steps;
+    // With a single step, `b` stays where it is from tile to tile.
+    const bool keeps_b = kMakesMatrix && steps == 1;
 
     Cursor loading{first}, working{first};
     const auto load = [&] {
-      if (loading.column < end) {
+      if (loading.row < end) {
         const int step = loading.step - lag + (loading.step < lag ? steps : 0);
-        if (!keeps_a || loading.column == first) a.at(row, step).load(a_tiles[loading.stage]);
-        b.at(loading.column, step).load(b_tiles[loading.stage]);
+        a.at(loading.row, step).load(a_tiles[loading.stage]);
+        if (!keeps_b || loading.row == first) b.at(column, step).load(b_tiles[loading.stage]);
         loading.advance(steps);
       }
       if constexpr (Arch::kAsyncLoads) cute::cp_async_fence();
@@ -89,19 +89,19 @@ struct Gemm {
 
     unroll<kStages - 1>([&](int) { load(); });
     do {
-      const int column = working.column;
+      const int row = working.row;
       const bool is_idle =
           row + part.row >= product.rows || column + part.column >= product.columns;
       typename Part::Sums sums;
       set_zero(sums);
       do {
-        auto& a_tile = a_tiles[keeps_a ? 0 : working.stage];
-        auto& b_tile = b_tiles[working.stage];
+        auto& a_tile = a_tiles[working.stage];
+        auto& b_tile = b_tiles[keeps_b ? 0 : working.stage];
         if constexpr (Arch::kAsyncLoads) {
           asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 2) : "memory");
           // Offsets are the same in every step.
-          if (!keeps_a || column == first) a.at(0, 0).align(a_tile);
-          b.at(0, 0).align(b_tile);
+          a.at(0, 0).align(a_tile);
+          if (!keeps_b || row == first) b.at(0, 0).align(b_tile);
         }
         __syncthreads();
         load();
@@ -122,19 +122,19 @@ struct Gemm {
       }
       __syncthreads();
       store(product, own(product.c), row, column, result);
-    } while (kMakesMatrix && working.column < end);
+    } while (kMakesMatrix && working.row < end);
   }
 
  private:
   /// A place in the block's work.
   struct Cursor {
-    int column, step = 0, stage = 0;
+    int row, step = 0, stage = 0;
 
     CUTLASS_DEVICE void advance(int steps) {
       stage = stage + 1 == kStages ? 0 : stage + 1;
       if (++step < steps) return;
       step = 0;
-      column += kColumns;
+      row += kRows;
     }
   };
 

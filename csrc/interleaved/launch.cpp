@@ -124,24 +124,29 @@ class Call {
 
   float scale() const { return static_cast<float>(1 / std::sqrt(params_.head_size)); }
 
-  Matrices matrices(void* data, int64_t batch, int64_t head, int64_t row, int64_t columns) const {
-    const int64_t bytes = (batch | head | row | columns) * element_bytes(params_.dtype);
-    return {data, batch, head, row, (reinterpret_cast<uintptr_t>(data) | bytes) % kRunBytes == 0};
+  Matrices matrices(const void* data, int64_t first, int64_t batch, int64_t head, int64_t row,
+                    int64_t rows, int64_t columns) const {
+    if (!data) return {};
+    const int bytes = element_bytes(params_.dtype);
+    char* const start = static_cast<char*>(const_cast<void*>(data)) + first * bytes;
+    const int64_t last_row =
+        (params_.batch - 1) * batch + (params_.heads - 1) * head + (rows - 1) * row;
+    const uintptr_t bits =
+        reinterpret_cast<uintptr_t>(start) | (batch | head | row | columns) * bytes;
+    return {start, batch, head, row, start + (last_row + columns) * bytes, bits % kRunBytes == 0};
   }
 
   Matrices slot(Input tensor, Slot slot) const {
-    if (!tensor.data) return {};
-    const int64_t head = slot.count * params_.head_size, width = params_.heads * head;
+    const int64_t size = params_.head_size, head = slot.count * size, width = params_.heads * head;
     const auto [row, batch] = tensor.strides.value_or(std::array{params_.batch * width, width});
-    auto* const start = static_cast<char*>(const_cast<void*>(tensor.data));
-    return matrices(start + slot.index * params_.head_size * element_bytes(params_.dtype), batch,
-                    head, row, params_.head_size);
+    const int64_t rows = slot.count == 1 ? params_.queries : params_.keys;
+    return matrices(tensor.data, slot.index * size, batch, head, row, rows, size);
   }
 
   Matrices matrix(Input tensor) const {
     const auto [head, row] =
         tensor.strides.value_or(std::array{params_.queries * params_.keys, params_.keys});
-    return matrices(const_cast<void*>(tensor.data), params_.heads * head, head, row, params_.keys);
+    return matrices(tensor.data, 0, params_.heads * head, head, row, params_.queries, params_.keys);
   }
 
   /// `to = scale * per_query . per_key^T`

@@ -9,11 +9,11 @@ using cutlass::ceil_div;
 
 /// Returns the blocks of one item and head.
 int cut(Product& product, const Tiling& tiling, int span) {
-  if (!product.c.data || product.columns == 0) return 0;
-  const int column_tiles = ceil_div(product.columns, tiling.columns);
-  product.row_blocks = ceil_div(column_tiles, span);
-  product.span = ceil_div(column_tiles, product.row_blocks.divisor);
-  return product.blocks = ceil_div(product.rows, tiling.rows) * product.row_blocks.divisor;
+  if (!product.c.data || product.rows == 0 || product.columns == 0) return 0;
+  const int row_tiles = ceil_div(product.rows, tiling.rows), spans = ceil_div(row_tiles, span);
+  product.span = ceil_div(row_tiles, spans);
+  product.column_tiles = ceil_div(product.columns, tiling.columns);
+  return product.blocks = spans * product.column_tiles.divisor;
 }
 
 }  // namespace
@@ -31,20 +31,21 @@ Plan make_plan(const Params& params, DeviceFacts device, Kind kind, const Produc
   if (units == 0 || blocks(small) == 0) return plan;
 
   // Where large tiles add more than this share of padding, small ones are faster on an H100.
-  constexpr double kMostPadding = 0.35;
+  const double most_padding = kind == Kind::kMakesMatrix ? 0.35 : 0.1;
   const auto area = [&](const Tiling& tiling) {
     return 1.0 * blocks(tiling) * tiling.rows * tiling.columns;
   };
   const auto waves = [&](const Tiling& tiling) {
     return blocks(tiling) / (tiling.blocks * device.multiprocessors);
   };
-  const bool is_small = area(small) < (1 - kMostPadding) * area(large) || waves(large) == 0;
+  const bool is_small = area(small) < (1 - most_padding) * area(large) || waves(large) == 0;
   const Tiling& tiling = is_small ? small : large;
 
   // With cp.async, a block's next tile loads meanwhile. Enough waves must remain to even out the
   // end.
-  constexpr int kWavesThatFill = 3, kLongestSpan = 8;
-  const int span = kind == Kind::kMakesMatrix && tiling.stages > 1
+  // Unaligned tiles share sectors, which stay in L2 only if blocks cannot drift apart.
+  constexpr int kWavesThatFill = 3, kLongestSpan = 3;
+  const int span = kind == Kind::kMakesMatrix && tiling.stages > 1 && direct.c.is_aligned
                        ? std::clamp<int64_t>(waves(tiling) / kWavesThatFill, 1, kLongestSpan)
                        : 1;
   plan.blocks = static_cast<int>(blocks(tiling, span));
@@ -55,10 +56,9 @@ Plan make_plan(const Params& params, DeviceFacts device, Kind kind, const Produc
   const Code code = find_code(plan.family, params.dtype, kind, is_small);
   const int tiles = arguments.direct.span;
   const int steps = ceil_div(std::max({direct.depth, transposed.depth, 1}), tiling.depth);
-  const int a_stages = steps == 1 ? 1 : tiles > 1 ? tiling.stages : std::min(steps, tiling.stages);
-  arguments.memory.b_offset = a_stages * code.a_bytes;
-  const int stage_bytes =
-      arguments.memory.b_offset + std::min(steps * tiles, tiling.stages) * code.b_bytes;
+  const int stages = std::min(steps * tiles, tiling.stages);
+  arguments.memory.b_offset = stages * code.a_bytes;
+  const int stage_bytes = arguments.memory.b_offset + (steps == 1 ? 1 : stages) * code.b_bytes;
   arguments.memory.result_offset = tiles == 1 ? 0 : stage_bytes;  // A lone tile reuses the stages.
   plan.function = code.function;
   plan.shared_bytes = std::max(stage_bytes, arguments.memory.result_offset + code.result_bytes);

@@ -7,7 +7,7 @@
 #include <cutlass/arch/memory.h>
 
 #include "arch/matrix.cuh"
-#include "arch/runs.cuh"
+#include "core/runs.cuh"
 #include "interleaved/arguments.h"
 
 namespace fused_mha::interleaved {
@@ -34,42 +34,50 @@ class Window {
   /// The window's corner is `(row, column)` of a matrix with `rows x columns`.
   CUTLASS_DEVICE Window(const Matrices& all, Element* matrix, int rows, int columns, int row,
                         int column)
-      : start_(matrix + (row + own_row()) * all.row_stride + column),
-        pass_stride_(kPassRows * all.row_stride),
+      : all_(all),
+        start_(matrix + (row + own_row()) * all.row_stride + column),
         rows_(rows - row - own_row()),
-        columns_(min(columns - column, kColumns + kRun)),
-        is_aligned_(all.is_aligned) {}
+        columns_(min(columns - column, kColumns + kRun)) {}
 
   /// What is past the matrix becomes zero. With cp.async, `align` must follow once it has landed.
   CUTLASS_DEVICE void load(Tile& to) const {
-    const int offset = is_aligned_ ? 0 : run_offset(start_);
+    const int offset = all_.is_aligned ? 0 : run_offset(start_);
     const Element* const run = start_ + (own_column() - offset / kBytes);
     const int bytes = offset + (columns_ - own_column()) * kBytes;  // From `run` to the row's end.
     if constexpr (Arch::kAsyncLoads) {
       const auto count = [](int bytes) { return min(max(bytes, 0), kRunBytes); };
-      if (is_aligned_ || columns_ == kColumns + kRun) {
+      const bool has_whole_runs = all_.is_aligned || columns_ == kColumns + kRun;
+      const Element* const lowest = start_ + min(rows_ - 1, kRows) * all_.row_stride;
+      const bool is_near_end = !has_whole_runs && lowest + (columns_ + kRun) > all_.end;
+      if (has_whole_runs) {
         const int rows = bytes > 0 ? rows_ : 0;
         each_pass(run, [&](int pass, const Element* from) {
           copy_run_async_if(pass * kPassRows < rows, from, place(to, pass));
         });
+        if (all_.is_aligned) return;
+      } else if (is_near_end) {
+        CUTLASS_PRAGMA_NO_UNROLL
+        for (int pass = 0; pass < kPasses; ++pass) {
+          copy_near_end(run + pass * pass_stride(), place(to, pass),
+                        has_row(pass) ? count(bytes) : 0);
+        }
       } else {
         each_pass(run, [&](int pass, const Element* from) {
           copy_run_async(from, place(to, pass), has_row(pass) ? count(bytes) : 0);
         });
       }
-      if (is_aligned_) return;
       static_assert(kPasses <= kRowRuns, "a row's threads share out the last runs of their passes");
       const int pass = threadIdx.x % kRowRuns, later = kColumns - own_column();
       if (pass < kPasses) {
-        copy_run_async(run + later + pass * pass_stride_,
-                       &to.last_runs[own_row() + pass * kPassRows],
-                       has_row(pass) && offset ? count(bytes - later * kBytes) : 0);
+        copy_near_end(run + later + pass * pass_stride(),
+                      reinterpret_cast<Element*>(&to.last_runs[own_row() + pass * kPassRows]),
+                      has_row(pass) && offset ? count(bytes - later * kBytes) : 0);
       }
     } else {
       const bool is_whole = bytes >= (offset ? 2 : 1) * kRunBytes;
       uint4 first[kPasses], second[kPasses];
       unroll<kPasses>([&](int pass) {
-        const auto* const runs = reinterpret_cast<const uint4*>(run + pass * pass_stride_);
+        const auto* const runs = reinterpret_cast<const uint4*>(run + pass * pass_stride());
         first[pass] = is_whole && has_row(pass) ? __ldg(runs) : uint4{};
         second[pass] = is_whole && has_row(pass) && offset ? __ldg(runs + 1) : uint4{};
       });
@@ -77,13 +85,13 @@ class Window {
         store_run<Element>(offset ? join_runs(first[pass], second[pass], offset) : first[pass],
                            place(to, pass));
       });
-      if (!is_whole) load_elements(to);
+      if (!is_whole && columns_ > own_column()) copy_elements(to);
     }
   }
 
   /// Shifts the rows into place. Each lies within one warp.
   CUTLASS_DEVICE void align(Tile& tile) const {
-    if (is_aligned_) return;
+    if (all_.is_aligned) return;
     const bool is_last = own_column() == kColumns - kRun;
     const auto* const second =
         is_last ? &tile.last_runs[own_row()]
@@ -110,7 +118,7 @@ class Window {
         if (!kAccumulates) cutlass::arch::global_store<uint4, kRunBytes>(words, run, has_row(pass));
       });
     };
-    if (is_aligned_) {
+    if (all_.is_aligned) {
       if (own_column() < columns_) store_runs(own_column(), [](uint4* runs) { return runs[0]; });
       return;
     }
@@ -136,6 +144,7 @@ class Window {
  private:
   CUTLASS_DEVICE static int own_row() { return threadIdx.x / kRowRuns; }
   CUTLASS_DEVICE static int own_column() { return threadIdx.x % kRowRuns * kRun; }
+  CUTLASS_DEVICE int64_t pass_stride() const { return kPassRows * all_.row_stride; }
   CUTLASS_DEVICE bool has_row(int pass) const { return pass * kPassRows < rows_; }
 
   template <class AnyTile>
@@ -147,7 +156,7 @@ class Window {
   CUTLASS_DEVICE void each_pass(Pointer address, Body body) const {
     unroll<kPasses>([&](int pass) {
       body(pass, address);
-      address += pass_stride_;
+      address += pass_stride();
     });
   }
 
@@ -164,22 +173,30 @@ class Window {
     return {add(a.x, b.x), add(a.y, b.y), add(a.z, b.z), add(a.w, b.w)};
   }
 
-  CUTLASS_DEVICE void load_elements(Tile& to) const {
+  /// cp.async reads all of a run that it copies in part, which at the tensor's end is too much.
+  CUTLASS_DEVICE void copy_near_end(const Element* from, Element* to, int bytes) const {
+    if (bytes == 0 || from + kRun <= all_.end) return copy_run_async(from, to, bytes);
+    cutlass::AlignedArray<Element, kRun> run;
+    unroll<kRun>([&](int i) { run[i] = i * kBytes < bytes ? from[i] : Element{}; });
+    *reinterpret_cast<decltype(run)*>(to) = run;
+  }
+
+  /// This thread's run at the end of each row.
+  CUTLASS_DEVICE void copy_elements(Tile& to) const {
     asm volatile("" ::: "memory");  // These stores follow those of another type to the same place.
     CUTLASS_PRAGMA_NO_UNROLL
     for (int i = 0; i < min(columns_ - own_column(), kRun); ++i) {
       Element values[kPasses];
-      unroll<kPasses>([&](int pass) {
-        values[pass] = has_row(pass) ? start_[pass * pass_stride_ + own_column() + i] : Element{};
+      each_pass(start_ + own_column() + i, [&](int pass, const Element* from) {
+        values[pass] = has_row(pass) ? *from : Element{};
       });
       unroll<kPasses>([&](int pass) { place(to, pass)[i] = static_cast<Stored>(values[pass]); });
     }
   }
 
+  const Matrices& all_;
   Element* start_;  // Of this thread's first row.
-  int64_t pass_stride_;
   int rows_, columns_;
-  bool is_aligned_;
 };
 
 }  // namespace fused_mha::interleaved

@@ -9,10 +9,11 @@
 //
 // The right-hand products are for blocks that own keys, and dQ only if there are sums to add it to.
 // P and dS pass through shared memory, so that each product can divide its result among the warps
-// in its own, nearly square way.
+// in its own, nearly square way. The pass for a bias has no third phase, and sums dS itself.
 #pragma once
 
 #include "core/results.cuh"
+#include "core/score_tile.cuh"
 #include "portable/pipeline.cuh"
 
 namespace fused_mha::portable {
@@ -29,8 +30,12 @@ struct Backward {
   static constexpr int kWarps = kTiling.warps, kThreads = 32 * kWarps;
   static constexpr Owner kOwner = kTiling.owner();
   static constexpr bool kOwnsKeys = kOwner == Owner::kKeys;
+  static constexpr Variant kVariant = kTiling.variant;
+  static constexpr bool kMayDrop = takes(kVariant, Variant::kDropout),
+                        kSumsScores = kTiling.pass == Pass::kDbias;
 
-  using ScorePart = WarpPart<kRows, kColumns, kWarps>;
+  using ScorePart = WarpPart<kRows, kColumns, kWarps, kSumsScores ? kStoreColumns : 16>;
+  using Scored = ScoreTile<Element, kOwner, ScorePart::kColumns, kVariant>;
   using GradientPart = WarpPart<kRows, kChunk, kWarps, kStoreColumns>;
   /// A number for each query that a lane has scores of, in each of its row blocks.
   using PerQuery = cute::array<float, kOwnsKeys ? ScorePart::kColumns / 4 : kLaneRows>;
@@ -41,28 +46,46 @@ struct Backward {
     typename Feed::template Home<kValueSize> owned_value;
     typename Feed::Shared feed;
     PaddedTile<Stored, kOwnsKeys ? kRows : 1, kColumns> probabilities;
-    PaddedTile<Stored, kRows, kColumns> grad_scores;
+    std::conditional_t<kSumsScores, char, PaddedTile<Stored, kRows, kColumns>> grad_scores;
   };
 
   CUTLASS_DEVICE static void run(const Arguments& arguments, Shared& shared) {
+    if constexpr (kSumsScores) {
+      sum_scores(arguments, shared);
+    } else {
+      make_gradients(arguments, shared);
+    }
+  }
+
+ private:
+  template <class Find>
+  CUTLASS_DEVICE static Feed open_work(const Arguments& arguments, Shared& shared, Find find) {
+    return Feed(shared.feed, arguments.owned, arguments.owned_value, arguments.streamed,
+                arguments.streamed_value, [&](Work& work) {
+                  find(work);
+                  if (kMayDrop && work.exists()) arguments.scoring.dropout.seed(work);
+                });
+  }
+
+  CUTLASS_DEVICE static void make_gradients(const Arguments& arguments, Shared& shared) {
     const Scheduler& scheduler = arguments.scheduler;
-    Feed feed(shared.feed, scheduler, arguments.owned, arguments.owned_value, arguments.streamed,
-              arguments.streamed_value);
+    Feed feed = open_work(arguments, shared, [&](Work& work) {
+      scheduler.find<kOwner, kRows, kColumns>(blockIdx.x, work);
+    });
     const Work& work = feed.work();
-    const Scale& scale = arguments.scale;
+    if (!work.exists()) return;
     const bool adds_grad_q = kOwnsKeys && arguments.grad_q_sums.data;
     const int warp = cutlass::canonical_warp_idx_sync();
-    const ScorePart in_scores(warp);
     const GradientPart in_gradient(warp);
 
-    const auto first_row = [&] { return work.first_row + in_scores.row; };
-    const Span full = full_span_of_real_rows(scale, work.visibility, first_row(), ScorePart::kRows);
-
     TileWalk walk = work.walk;
+    const auto first_phase = [&] {
+      return Phase{kMain, kMain, arguments.scoring.masks.step<kColumns>(work, walk), walk.repeat};
+    };
     if (!walk.done()) {
       feed.template settle<kHeadSize>(kMain, shared.owned);
       feed.template settle<kValueSize>(kValue, shared.owned_value);
-      feed.open({kMain, kMain, walk});
+      feed.open(first_phase());
     }
 
     typename GradientPart::Sums grad_owned[kHeadSize / kChunk], grad_v[kValueSize / kChunk];
@@ -70,83 +93,145 @@ struct Backward {
     unroll<kValueSize / kChunk>([&](int chunk) { set_zero(grad_v[chunk]); });
 
     while (!walk.done()) {
-      const Phase first{kMain, kMain, walk}, second{kValue, kValue, walk};
-      const Phase third{kMain, adds_grad_q ? kMain : kNone, walk};
-      const int unit = scheduler.query_unit<kOwner>(
-          work.item, kOwnsKeys ? work.column_head + walk.repeat : work.head);
-      const int first_column = walk.column + in_scores.column;
-      const int64_t first_statistic = int64_t{unit} * arguments.statistics.padded_rows +
-                                      (kOwnsKeys ? first_column : first_row());
+      const Step step = arguments.scoring.masks.step<kColumns>(work, walk);
+      const Phase third{kMain, adds_grad_q ? kMain : kNone, step, walk.repeat};
+      typename ScorePart::Sums grad_scores;
+      make_grad_scores(arguments, shared, feed, warp, step, walk.repeat,
+                       Feed::kKeepsTiles ? Phase{} : third, grad_scores,
+                       [&](int chunk, const auto& slot) {
+                         Arch::template multiply<kColumns, GradientPart::kColumns>(
+                             shared.probabilities.from(in_gradient.row),
+                             slot.streamed.transposed_from(in_gradient.column), grad_v[chunk]);
+                       });
+      round_and_share(grad_scores, shared.grad_scores, ScorePart(warp));
 
-      typename ScorePart::Sums scores, grad_scores;
-      set_zero(scores);
-      const Statistic lse = load(arguments.statistics.lse_log2 + first_statistic);
-      feed.template run<kHeadSize, false>(first, second, [&](int chunk, const auto& slot) {
-        Arch::template multiply<kChunk, ScorePart::kColumns>(
-            Feed::owned(shared.owned, slot, chunk, in_scores.row),
-            slot.streamed.from(in_scores.column), scores);
-      });
-      if (is_partial(first_column, ScorePart::kColumns, full)) {
-        unroll<ScorePart::kBlocks>([&](int block) {
-          sign_and_hide(scores[block], scale, work.visibility, first_row() + block * kWarpRows,
-                        first_column);
-        });
-      }
-      unroll<ScorePart::kBlocks>([&](int block) {
-        to_probabilities<!kOwnsKeys>(scores[block], lse[block], any_large(lse[block]), scale);
-      });
-      if constexpr (kOwnsKeys) round_and_share(scores, shared.probabilities, in_scores);
-
-      // Starting from -delta saves registers, and dV comes first to give that load time.
-      const Statistic minus_delta = load(arguments.statistics.minus_delta + first_statistic);
-      unroll<ScorePart::kBlocks>([&](int block) {
-        map_elements(grad_scores[block],
-                     [&](float, int r, int c) { return minus_delta[block][kOwnsKeys ? c : r]; });
-      });
-      feed.template run<kValueSize, kOwnsKeys>(
-          second, Feed::kKeepsTiles ? Phase{} : third, [&](int chunk, const auto& slot) {
-            if constexpr (kOwnsKeys) {
-              Arch::template multiply<kColumns, GradientPart::kColumns>(
-                  shared.probabilities.from(in_gradient.row),
-                  slot.streamed.transposed_from(in_gradient.column), grad_v[chunk]);
-            }
-            Arch::template multiply<kChunk, ScorePart::kColumns>(
-                Feed::owned(shared.owned_value, slot, chunk, in_scores.row),
-                slot.streamed.from(in_scores.column), grad_scores);
-          });
-      unroll<ScorePart::kBlocks>([&](int block) {
-        map_elements(grad_scores[block], [&](float value, int r, int c) {
-          return by_row(scores[block])(r, c) * value;
-        });
-      });
-      round_and_share(grad_scores, shared.grad_scores, in_scores);
-
-      const int first_query = walk.column;
-      walk.advance(kColumns, scheduler.repeats<kOwner>());
-      const Phase following = walk.done() ? Phase{} : Phase{kMain, kMain, walk};
+      walk.advance(kColumns, scheduler.repeats(kOwner));
+      const Phase following = walk.done() ? Phase{} : first_phase();
       feed.template run<kHeadSize, true>(third, following, [&](int chunk, const auto& slot) {
         Arch::template multiply<kColumns, GradientPart::kColumns>(
             shared.grad_scores.from(in_gradient.row),
             slot.streamed.transposed_from(in_gradient.column), grad_owned[chunk]);
         if constexpr (kOwnsKeys) {
-          if (adds_grad_q) add_grad_q(arguments, shared, slot, chunk, warp, unit, first_query);
+          if (adds_grad_q) add_grad_q(arguments, shared, slot, chunk, warp, third);
         }
       });
     }
 
     const GradientPart in_result(threadIdx.x / 32);  // Anew, to hold no registers until here.
-    const auto store = [&](auto& sums, int chunk, const Gradient& to, float factor) {
+    const auto store = [&](auto& sums, int chunk, const Gradient& to) {
       unroll<GradientPart::kBlocks>([&](int block) {
-        store_gradient<Element>(to, scheduler, work,
-                                work.first_row + in_result.row + block * kWarpRows,
-                                chunk * kChunk + in_result.column, sums[chunk][block], factor);
+        store_gradient<Element>(to, scheduler, work, in_result.row + block * kWarpRows,
+                                chunk * kChunk + in_result.column, sums[chunk][block]);
       });
     };
-    unroll<kHeadSize / kChunk>(
-        [&](int chunk) { store(grad_owned, chunk, arguments.grad_owned, scale.value); });
+    unroll<kHeadSize / kChunk>([&](int chunk) { store(grad_owned, chunk, arguments.grad_owned); });
     if constexpr (kOwnsKeys) {
-      unroll<kValueSize / kChunk>([&](int chunk) { store(grad_v, chunk, arguments.grad_v, 1); });
+      unroll<kValueSize / kChunk>([&](int chunk) { store(grad_v, chunk, arguments.grad_v); });
     }
+  }
+
+  CUTLASS_DEVICE static void sum_scores(const Arguments& arguments, Shared& shared) {
+    static_assert(!kTiling.resident);
+    const BiasScheduler& by_bias = arguments.bias_pass.scheduler;
+    const int warp = cutlass::canonical_warp_idx_sync();
+    const Span members = by_bias.members(blockIdx.x);
+    typename ScorePart::Sums total, grad_scores;
+    set_zero(total);
+    for (int member = members.begin; member < members.end; ++member) {
+      __syncthreads();
+      Feed feed = open_work(arguments, shared, [&](Work& work) {
+        by_bias.find<kRows, kColumns>(arguments.scheduler, blockIdx.x, member, work);
+      });
+      if (feed.work().walk.done()) continue;
+      const Step step = arguments.scoring.masks.step<kColumns>(feed.work(), feed.work().walk);
+      feed.open({kMain, kMain, step});
+      make_grad_scores(arguments, shared, feed, warp, step, 0, {}, grad_scores, nullptr);
+      unroll<ScorePart::kBlocks>([&](int block) {
+        unroll<ScorePart::kColumns / 2>([&](int i) { total[block](i) += grad_scores[block](i); });
+      });
+    }
+    const ScorePart part(warp);
+    unroll<ScorePart::kBlocks>([&](int block) {
+      store_bias_gradient<Element, kRows, kColumns>(arguments, blockIdx.x, shared.feed.work,
+                                                    part.row + block * kWarpRows, part.column,
+                                                    total[block]);
+    });
+  }
+
+  /// The first two phases. Blocks that own keys call `add_grad_v(chunk, slot)` in the second.
+  template <class AddGradV>
+  CUTLASS_DEVICE static void make_grad_scores(const Arguments& arguments, Shared& shared,
+                                              Feed& feed, int warp, Step step, int repeat,
+                                              const Phase& following,
+                                              typename ScorePart::Sums& grad_scores,
+                                              AddGradV add_grad_v) {
+    const Scoring& scoring = arguments.scoring;
+    const Work& work = feed.work();
+    const ScorePart part(warp);
+    const Phase first{kMain, kMain, step, repeat}, second{kValue, kValue, step, repeat};
+    const int64_t first_query =
+        kOwnsKeys ? arguments.first_statistic(work, work.column_head + repeat) + step.column() +
+                        part.column
+                  : arguments.first_statistic(work, work.head) + work.first_row + part.row;
+
+    typename ScorePart::Sums scores;
+    set_zero(scores);
+    const Statistic lse = load(arguments.statistics.lse_log2 + first_query);
+    feed.template run<kHeadSize, false>(first, second, [&](int chunk, const auto& slot) {
+      Arch::template multiply<kChunk, ScorePart::kColumns>(
+          Feed::owned(shared.owned, slot, chunk, part.row), slot.streamed.from(part.column),
+          scores);
+    });
+
+    // Afterwards `scores` holds what dP - delta is multiplied by.
+    const Span full = full_span_of_real_rows(scoring.scale, work.visibility,
+                                             work.first_row + part.row, ScorePart::kRows);
+    LaneBits kept[ScorePart::kBlocks];
+    unroll<ScorePart::kBlocks>([&](int block) {
+      const int row = part.row + block * kWarpRows;
+      Scored tile(scoring, work, {step.word + part.column}, repeat, row);
+      tile.prepare(full);
+      auto& values = scores[block];
+      typename Scored::Scores slopes;
+      if (tile.caps()) tile.cap(values, [&](float slope, int i) { slopes(i) = slope; });
+      tile.add_and_hide(values, [] {});
+      const float2* const exact =
+          arguments.statistics.exact_lse + first_query + (kOwnsKeys ? 0 : block * kWarpRows);
+      to_probabilities(
+          values, scoring.scale, any_large(lse[block]),
+          [&](int r, int c) { return lse[block][kOwnsKeys ? c : r]; },
+          exact_lse_from<takes(kVariant, Variant::kBias), !kOwnsKeys, ScorePart::kColumns>(exact));
+      if constexpr (kOwnsKeys) {
+        Operand<Stored, ScorePart::kColumns> rounded;
+        to_operand(values, rounded);
+        tile.drop(rounded);
+        share(rounded, shared.probabilities, row, part.column);
+      }
+      if (tile.caps() && !kSumsScores)
+        unroll<ScorePart::kColumns / 2>([&](int i) { values(i) *= slopes(i); });
+      kept[block] = tile.kept();
+    });
+
+    // Starting from -delta saves registers, and dV comes first to give that load time.
+    const auto set_to_minus_delta = [&](auto unless) {
+      const Statistic minus_delta = load(arguments.statistics.minus_delta + first_query);
+      unroll<ScorePart::kBlocks>([&](int block) {
+        replace_unless(grad_scores[block], unless(block),
+                       [&](int r, int c) { return minus_delta[block][kOwnsKeys ? c : r]; });
+      });
+    };
+    set_to_minus_delta([](int) { return LaneBits{}; });
+    feed.template run<kValueSize, kOwnsKeys>(second, following, [&](int chunk, const auto& slot) {
+      if constexpr (kOwnsKeys) add_grad_v(chunk, slot);
+      Arch::template multiply<kChunk, ScorePart::kColumns>(
+          Feed::owned(shared.owned_value, slot, chunk, part.row), slot.streamed.from(part.column),
+          grad_scores);
+    });
+    if (kMayDrop && scoring.dropout.is_on())
+      set_to_minus_delta([&](int block) { return kept[block]; });
+    unroll<ScorePart::kBlocks>([&](int block) {
+      unroll<ScorePart::kColumns / 2>([&](int i) { grad_scores[block](i) *= scores[block](i); });
+    });
   }
 
   CUTLASS_DEVICE static Statistic load(const float* values) {
@@ -163,7 +248,7 @@ struct Backward {
 
   CUTLASS_DEVICE static void add_grad_q(const Arguments& arguments, Shared& shared,
                                         const typename Feed::Slot& slot, int chunk, int warp,
-                                        int unit, int first_query) {
+                                        const Phase& phase) {
     using Part = WarpPart<kColumns, kChunk, kWarps>;
     const Part part(warp);
     typename Part::Sums sums;
@@ -171,11 +256,13 @@ struct Backward {
     Arch::template multiply<kRows, Part::kColumns>(
         shared.grad_scores.transposed_from(part.row),
         Feed::owned_transposed(shared.owned, slot, chunk, part.column), sums);
-    const PartialSums& to = arguments.grad_q_sums;
+    const Work& work = shared.feed.work;
+    const int unit = arguments.scheduler.query_unit(work.item, work.column_head + phase.repeat);
     unroll<Part::kBlocks>([&](int block) {
-      const int query = first_query + part.row + block * kWarpRows;
-      if (query < to.row_blocks * PartialSums::kBlockRows) {
-        add_atomically(sums[block], to.at(0, unit, query, chunk * kChunk + part.column));
+      const int query = phase.row + part.row + block * kWarpRows;
+      if (query < work.visibility.columns) {
+        add_atomically(sums[block], arguments.grad_q_sums.at(0, unit, work.statistics_row + query,
+                                                             chunk * kChunk + part.column));
       }
     });
   }

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "core/results.cuh"
+#include "core/score_tile.cuh"
 #include "portable/pipeline.cuh"
 
 namespace fused_mha::portable {
@@ -21,6 +22,7 @@ struct Forward {
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
   static constexpr int kThreads = 32 * kTiling.warps;
   static constexpr int kOwnRows = kRows / kTiling.warps, kBlocks = kOwnRows / kWarpRows;
+  static constexpr Variant kVariant = kTiling.variant;
   /// The accumulators leave no register for what can be read or worked out again.
   static constexpr bool kIsCrowded = kBlocks > 1 && kValueSize > 64;
 
@@ -32,19 +34,24 @@ struct Forward {
   };
 
   CUTLASS_DEVICE static void run(const Arguments& arguments, Shared& shared) {
-    Feed feed(shared.feed, arguments.scheduler, arguments.q, arguments.q, arguments.k, arguments.v);
+    const Scoring& scoring = arguments.scoring;
+    const Scale& scale = scoring.scale;
+    Feed feed(shared.feed, arguments.q, arguments.q, arguments.k, arguments.v, [&](Work& work) {
+      arguments.scheduler.find<Owner::kQueries, kRows, kColumns>(blockIdx.x, work);
+      if (takes(kVariant, Variant::kDropout) && work.exists()) scoring.dropout.seed(work);
+    });
     const Work& work = feed.work();
-    const Scale& scale = arguments.scale;
+    if (!work.exists()) return;
     const int warp = kIsCrowded ? threadIdx.x / 32 : cutlass::canonical_warp_idx_sync();
     const int own_row = warp * kOwnRows;
-    const auto first_row = [&] { return work.first_row + own_row; };
-    const Span full = full_span(scale, work.visibility, first_row(), kOwnRows);
+    const Span full = full_span(scale, work.visibility, work.first_row + own_row, kOwnRows);
     if (kIsCrowded && threadIdx.x % 32 == 0) shared.full[warp] = full;
 
     TileWalk walk = work.walk;
+    const auto step = [&] { return scoring.masks.step<kColumns>(work, walk); };
     if (!walk.done()) {
       feed.template settle<kHeadSize>(kMain, shared.q);
-      feed.open({kMain, kMain, walk});
+      feed.open({kMain, kMain, step()});
     }
 
     WarpSums<kOwnRows, kValueSize> output;
@@ -53,7 +60,7 @@ struct Forward {
     unroll<kBlocks>([&](int block) { softmax[block].begin_empty(); });
 
     while (!walk.done()) {
-      const Phase keys{kMain, kMain, walk}, values{kValue, kNone, walk};
+      const Phase keys{kMain, kMain, step()}, values{kValue, kNone, step()};
 
       WarpSums<kOwnRows, kColumns> scores;
       set_zero(scores);
@@ -63,21 +70,20 @@ struct Forward {
       });
 
       cute::array<Operand<Stored, kColumns>, kBlocks> weights;
-      if (is_partial(walk.column, kColumns, kIsCrowded ? shared.full[warp] : full)) {
-        unroll<kBlocks>([&](int block) {
-          sign_and_hide(scores[block], scale, work.visibility, first_row() + block * kWarpRows,
-                        walk.column);
-        });
-      }
       unroll<kBlocks>([&](int block) {
+        ScoreTile<Element, Owner::kQueries, kColumns, kVariant> tile(scoring, work, step(), 0,
+                                                                     own_row + block * kWarpRows);
+        tile.prepare(kIsCrowded ? shared.full[warp] : full);
+        tile.apply(scores[block], [] {});
         softmax[block].weigh_next(scores[block], weights[block], output[block], scale);
+        tile.drop(weights[block]);
         if constexpr (!Arch::kChains) {
           share(weights[block], shared.weights, own_row + block * kWarpRows, 0);
         }
       });
 
       walk.advance(kColumns);
-      const Phase following = walk.done() ? Phase{} : Phase{kMain, kMain, walk};
+      const Phase following = walk.done() ? Phase{} : Phase{kMain, kMain, step()};
       feed.template run<kValueSize, true>(values, following, [&](int chunk, const auto& slot) {
         const auto add = [&](const auto& left) {
           Arch::template multiply<kColumns, kChunk>(left, slot.streamed.transposed_from(0), output,
@@ -92,8 +98,10 @@ struct Forward {
     }
 
     unroll<kBlocks>([&](int block) {
-      store_output<Element>(arguments, work, first_row() + block * kWarpRows, output[block],
-                            softmax[block].totals(scale));
+      const int row = own_row + block * kWarpRows;
+      store_output<Element>(
+          arguments.out, work, row, output[block],
+          close_rows<kVariant>(arguments, work, row, softmax[block].totals(scale)));
     });
   }
 };

@@ -19,8 +19,8 @@ struct Phase {
 
   Phase() = default;
 
-  CUTLASS_DEVICE Phase(Role streamed, Role owned, const TileWalk& walk)
-      : streamed(streamed), owned(owned), row(walk.column), repeat(walk.repeat) {}
+  CUTLASS_DEVICE Phase(Role streamed, Role owned, Step step, int repeat = 0)
+      : streamed(streamed), owned(owned), row(step.column()), repeat(repeat) {}
 };
 
 template <class Arch, const Tiling& kTiling>
@@ -56,19 +56,22 @@ class Pipeline {
   using Home =
       std::conditional_t<kTiling.resident, PaddedTile<Stored, kTiling.rows, kChannels>, Nothing>;
 
-  /// Takes this block's work item.
-  CUTLASS_DEVICE Pipeline(Shared& shared, const Scheduler& scheduler, const Source& owned,
-                          const Source& owned_value, const Source& streamed,
-                          const Source& streamed_value)
+  /// One thread calls `find(work)`.
+  template <class Find>
+  CUTLASS_DEVICE Pipeline(Shared& shared, const Source& owned, const Source& owned_value,
+                          const Source& streamed, const Source& streamed_value, Find find)
       : shared_(shared) {
     if (threadIdx.x == 0) {
-      const Work work = scheduler.work<kTiling.owner(), kTiling.rows, kTiling.columns>(blockIdx.x);
+      Work& work = shared.work;
+      find(work);
       const Visibility& sizes = work.visibility;
-      shared.work = work;
-      shared.owned[kMain] = {owned, work, work.head, work.first_row, sizes.rows};
-      shared.owned[kValue] = {owned_value, work, work.head, work.first_row, sizes.rows};
-      shared.streamed[kMain] = {streamed, work, work.column_head, 0, sizes.columns};
-      shared.streamed[kValue] = {streamed_value, work, work.column_head, 0, sizes.columns};
+      shared.owned[kMain] = {owned, work, work.head, work.row_offset, work.first_row, sizes.rows};
+      shared.owned[kValue] = {owned_value,     work,           work.head,
+                              work.row_offset, work.first_row, sizes.rows};
+      shared.streamed[kMain] = {streamed,           work, work.column_head,
+                                work.column_offset, 0,    sizes.columns};
+      shared.streamed[kValue] = {streamed_value,     work, work.column_head,
+                                 work.column_offset, 0,    sizes.columns};
     }
     __syncthreads();
   }

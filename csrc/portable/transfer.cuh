@@ -2,7 +2,7 @@
 #pragma once
 
 #include "arch/matrix.cuh"
-#include "arch/runs.cuh"
+#include "core/runs.cuh"
 #include "portable/arguments.h"
 
 namespace fused_mha::portable {
@@ -16,8 +16,9 @@ struct Rows {
 
   Rows() = default;
 
-  CUTLASS_DEVICE Rows(const Source& source, const Work& work, int head, int row, int length)
-      : data(row_address<const Element>(source.view, work.outer, work.batch, head, row)),
+  CUTLASS_DEVICE Rows(const Source& source, const Work& work, int head, int offset, int row,
+                      int length)
+      : data(row_address<const Element>(source.view, work.outer, work.batch, head, offset + row)),
         stride(source.view.strides.row),
         head_stride(source.view.strides.head),
         count(length - row),

@@ -9,11 +9,15 @@
 // The producer claims work items and loads the four operands by TMA, each through its own ring of
 // full/empty barriers; the row statistics travel with Q. Each consumer warpgroup owns 64 rows. In
 // the single pass that makes all three gradients, dQ is the work of `GradQAdder`.
+//
+// In the pass for a bias, each member of a work item is a walk of one step, and dS itself is
+// summed.
 #pragma once
 
 #include "core/results.cuh"
+#include "core/score_tile.cuh"
+#include "sm90/bias.cuh"
 #include "sm90/grad_q.cuh"
-#include "sm90/pipeline.cuh"
 
 namespace fused_mha::sm90 {
 
@@ -30,7 +34,22 @@ struct Backward {
   static constexpr bool kMakesGradV = kTiling.makes_grad_v();
   static constexpr bool kAddsGradQ = kTiling.pass == Pass::kDqDkDv;
   static constexpr int kTileQueries = kOwnsKeys ? kColumns : kRows;
-  static_assert(kTiling.owned_stages <= WorkQueue::kMaxStages);
+  static constexpr Variant kVariant = kTiling.variant;
+  static constexpr bool kIsScored = kVariant != Variant::kPlain,
+                        kMayCap = takes(kVariant, Variant::kSoftcap);
+  static constexpr bool kSumsScores = kTiling.pass == Pass::kDbias;
+  static constexpr bool kHasBusyProducer = kSumsScores;
+  /// While its products run, no registers are left to prepare a tile.
+  static constexpr bool kIsCrowded = kOwnsKeys && kColumns == 128;
+
+  using Bias = StagedBias<Element, kTiling>;
+  using Scored = ScoreTile<Element, kOwner, kColumns, kVariant>;
+
+  struct Member : Work {
+    int index;  ///< Of its work item.
+    bool is_last;
+  };
+  using Entry = std::conditional_t<kSumsScores, Member, Work>;
 
   using GradQ = std::conditional_t<kAddsGradQ, GradQAdder<Element, kTiling>, NoGradQ>;
   static constexpr int kAssistants = GradQ::kCouriers;
@@ -46,19 +65,23 @@ struct Backward {
     Tile<Element, kColumns, kValueSize> streamed_value[kTiling.streamed_value_stages];
     std::conditional_t<kMakesGradOwned, Tile<Element, kRows, kValueSize>, char>
         owned_value[kTiling.owned_value_stages];
+    typename GradQ::Buffers grad_scores;
+    typename Bias::Tiles bias;
     typename GradQ::Shared grad_q;
     Statistics statistics[kOwnsKeys ? kTiling.streamed_stages : kTiling.owned_stages];
     StageBarriers<kTiling.owned_stages> owned_barriers;
     StageBarriers<kTiling.owned_value_stages> owned_value_barriers;
     StageBarriers<kTiling.streamed_stages> streamed_barriers;
     StageBarriers<kTiling.streamed_value_stages> streamed_value_barriers;
-    WorkQueue queue;
+    typename Bias::Barriers bias_barriers;
+    WorkQueue<Entry, kTiling.owned_stages> queue;
 
     CUTLASS_DEVICE void init_barriers() {
       owned_barriers.init(kWarps);
       owned_value_barriers.init(kWarps);
       streamed_barriers.init(kWarps);
       streamed_value_barriers.init(kWarps);
+      bias_barriers.init(kWarps);
       grad_q.init_barriers();
     }
   };
@@ -70,17 +93,13 @@ struct Backward {
     Loader streamed(shared.streamed, shared.streamed_barriers, arguments.streamed);
     Loader streamed_value(shared.streamed_value, shared.streamed_value_barriers,
                           arguments.streamed_value);
+    typename Bias::Producer bias(shared.bias, shared.bias_barriers, arguments.bias);
+    const Scoring& scoring = arguments.scoring;
 
-    int index = blockIdx.x;
-    for (unsigned count = 0;; ++count, index = scheduler.claim_after(index)) {
-      const Work work = scheduler.work<kOwner, kRows, kColumns>(index);
-      if (!work.exists()) return owned.close([&] { shared.queue[count] = work; });
-
+    const auto load_work = [&](Work& work) {
       const auto load_statistics = [&](RowSource queries, int stage, uint64_t* barrier) {
+        const int64_t start = arguments.first_statistic(work, queries.head) + queries.row;
         const RowStatistics& from = arguments.statistics;
-        const int64_t start =
-            int64_t{scheduler.query_unit<kOwner>(work.item, queries.head)} * from.padded_rows +
-            queries.row;
         Statistics& to = shared.statistics[stage];
         cute::SM90_BULK_COPY_G2S::copy(from.lse_log2 + start, barrier, to.lse_log2,
                                        sizeof(to.lse_log2));
@@ -89,20 +108,50 @@ struct Backward {
         return sizeof(Statistics);
       };
 
+      if (takes(kVariant, Variant::kDropout)) scoring.dropout.seed(work);
       owned.load(owned_rows(work), [&](int stage, uint64_t* barrier) {
-        shared.queue[count] = work;
         return kOwnsKeys ? 0 : load_statistics(owned_rows(work), stage, barrier);
       });
       if constexpr (kMakesGradOwned) owned_value.load(owned_rows(work));
       for (TileWalk walk = work.walk; !walk.done();
-           walk.advance(kColumns, scheduler.repeats<kOwner>())) {
-        const RowSource rows = streamed_rows(work, walk);
-        streamed.load(rows, [&](int stage, uint64_t* barrier) {
-          return kOwnsKeys ? load_statistics(rows, stage, barrier) : 0;
+           walk.advance(kColumns, scheduler.repeats(kOwner))) {
+        const Step step = scoring.masks.step<kColumns>(work, walk);
+        streamed.load(streamed_rows(work, step, walk.repeat), [&](int stage, uint64_t* barrier) {
+          return kOwnsKeys ? load_statistics(streamed_rows(work, step, walk.repeat), stage, barrier)
+                           : 0;
         });
-        streamed_value.load(rows);
+        streamed_value.load(streamed_rows(work, step, walk.repeat));
+        if (!kSumsScores) bias.load(scoring, work, step, walk.repeat);
+      }
+    };
+
+    unsigned count = 0;
+    for (int index = blockIdx.x;; index = scheduler.claim_after(index)) {
+      if constexpr (kSumsScores) {
+        const BiasScheduler& by_bias = arguments.bias_pass.scheduler;
+        if (!by_bias.has(index)) break;
+        const Span members = by_bias.members(index);
+        for (int member = members.begin; member < members.end; ++member) {
+          Member& work = shared.queue[count];
+          by_bias.find<kRows, kColumns>(scheduler, index, member, work);
+          work.index = index;
+          work.is_last = member + 1 == members.end;
+          if (member == members.begin)
+            bias.load(scoring, work, {work.walk.column | Step::kBiased}, 0);
+          if (work.walk.done() && !work.is_last) continue;
+          load_work(work);
+          ++count;
+        }
+      } else {
+        Work& work = shared.queue[count];
+        scheduler.find_from<kOwner, kRows, kColumns>(index, work);
+        if (!work.exists()) break;
+        load_work(work);
+        ++count;
       }
     }
+    shared.queue[count].item = Work::kRunOut;
+    owned.close();
   }
 
   CUTLASS_DEVICE static void assist(Shared& shared, int index) {
@@ -111,18 +160,22 @@ struct Backward {
 
   CUTLASS_DEVICE static void consume(const Arguments& arguments, Shared& shared, int warp) {
     const int group = warp / kGroupWarps;
-    const Scale& scale = arguments.scale;
+    const Scoring& scoring = arguments.scoring;
+    const Scale& scale = scoring.scale;
+    typename Bias::Consumer bias(shared.bias, shared.bias_barriers);
     const Scheduler& scheduler = arguments.scheduler;
     Reader owned(shared.owned, shared.owned_barriers);
     Reader owned_value(shared.owned_value, shared.owned_value_barriers);
     Reader streamed(shared.streamed, shared.streamed_barriers);
     Reader streamed_value(shared.streamed_value, shared.streamed_value_barriers);
-    GradQ grad_q(shared.grad_q, arguments.grad_q_sums, warp);
+    GradQ grad_q(shared.grad_scores, shared.grad_q, arguments.grad_q_sums, warp);
     const Turns<kGroups> turns(group);
+    [[maybe_unused]] Accumulator<kColumns> grad_bias;
+    cute::clear(grad_bias);
 
     for (unsigned count = 0;; ++count) {
       owned.wait();
-      const Work& work = shared.queue[count];
+      const Entry& work = shared.queue[count];
       if (!work.exists()) break;
       if constexpr (kMakesGradOwned) owned_value.wait();
 
@@ -147,18 +200,23 @@ struct Backward {
       cute::clear(grad_v);
 
       TileWalk walk = work.walk;
-      [[maybe_unused]] const int first_unit =
-          scheduler.query_unit<kOwner>(work.item, work.column_head);
-      [[maybe_unused]] const int queries = work.visibility.columns;
-      const auto step = [&](auto follows_a_step) {
+      [[maybe_unused]] const int first_unit = scheduler.query_unit(work.item, work.column_head);
+      [[maybe_unused]] const int first_row = work.statistics_row,
+                                 end_row = first_row + work.visibility.columns;
+      const auto step = [&](auto follows_a_step) __attribute__((always_inline)) {
         [[maybe_unused]] Accumulator<kColumns> scores, grad_scores;
         [[maybe_unused]] Operand<Element, kColumns> rounded_probabilities, rounded_grad_scores;
-        cute::array<float, kOwnsKeys ? kColumns / 4 : kLaneRows> lse;
+        [[maybe_unused]] cute::array<float, kColumns / 4> column_lse;
+
+        const Step place = scoring.masks.step<kColumns>(work, walk);
+        Scored tile(scoring, work, place, walk.repeat, warp * kWarpRows);
+        if (kIsCrowded) tile.prepare(full);
 
         // Shared memory is read before the products start, since they take all its bandwidth.
         streamed.wait();
+        [[maybe_unused]] const Statistics& statistics =
+            shared.statistics[kOwnsKeys ? streamed.stage() : 0];
         if constexpr (kOwnsKeys) {
-          const Statistics& statistics = shared.statistics[streamed.stage()];
           if constexpr (kMakesGradOwned) {
             // Starting the product from -delta saves an addition per element, and registers.
             map_elements(grad_scores, [&](float, int, int c) {
@@ -166,10 +224,16 @@ struct Backward {
             });
             cute::warpgroup_fence_operand(grad_scores);
           }
-          CUTLASS_PRAGMA_UNROLL
-          for (int c = 0; c < lse.size(); ++c) lse[c] = column_value(statistics.lse_log2, c);
-        } else {
-          lse = row_lse;
+          if constexpr (kIsScored) {  // These lack the registers, and read a column when it is due.
+            cute::array<float, cute::ceil_div(kColumns, 32)> some;
+            unroll<cute::ceil_div(kColumns, 32)>([&](int i) {
+              some[i] = statistics.lse_log2[min(32 * i + lane_index(), kColumns - 1)];
+            });
+            large = any_large(some);
+          } else {
+            unroll<kColumns / 4>(
+                [&](int c) { column_lse[c] = column_value(statistics.lse_log2, c); });
+          }
         }
         turns.wait();
         start_product<Start::kFromZero>(owned.tile().rows_of(group), streamed.tile().view(),
@@ -180,20 +244,49 @@ struct Backward {
               owned_value.tile().rows_of(group), streamed_value.tile().view(), grad_scores);
         }
         turns.pass();
-        if constexpr (kOwnsKeys) large = any_large(lse);
+        if constexpr (kOwnsKeys && !kIsScored) large = any_large(column_lse);
+        if (!kIsCrowded) tile.prepare(full);
 
-        finish_products<kMakesGradOwned ? 1 : 0>(scores);
-        if (is_partial(walk.column, kColumns, full)) {
-          sign_and_hide(scores, scale, work.visibility, work.first_row + warp * kWarpRows,
-                        walk.column);
-        }
-        to_probabilities<!kOwnsKeys>(scores, lse, large, scale);
-        if constexpr (kMakesGradOwned) {
+        // The softcap's slope goes into dP - delta at once, as no registers are free to hold it.
+        const auto take_grad_probabilities = [&] {
           finish_products<0>(grad_scores);
           if constexpr (!kMakesGradV) streamed_value.release();
-          map_elements(grad_scores, [&](float value, int r, int c) {
-            return by_row(scores)(r, c) * (kOwnsKeys ? value : value + row_minus_delta[r]);
+          tile.drop(grad_scores, [&](int, int c) {
+            return kOwnsKeys ? column_value(statistics.minus_delta, c) : 0;
           });
+          if constexpr (!kOwnsKeys) {
+            map_elements(grad_scores,
+                         [&](float value, int r, int) { return value + row_minus_delta[r]; });
+          }
+        };
+        finish_products<kMakesGradOwned ? 1 : 0>(scores);
+        if constexpr (kMakesGradOwned && kMayCap) take_grad_probabilities();
+        if (tile.caps()) {
+          tile.cap(scores, [&](float slope, int i) {
+            if constexpr (kMakesGradOwned && !kSumsScores) grad_scores(i) *= slope;
+          });
+        }
+        tile.add_and_hide(scores, [&] { bias.template add<kSumsScores>(scoring, scores, warp); });
+        const int64_t first_query =
+            kOwnsKeys
+                ? arguments.first_statistic(work, work.column_head + walk.repeat) + place.column()
+                : arguments.first_statistic(work, work.head) + work.first_row + warp * kWarpRows;
+        const auto lse = [&](int r, int c) {
+          return !kOwnsKeys  ? row_lse[r]
+                 : kIsScored ? column_value(statistics.lse_log2, c)
+                             : column_lse[c];
+        };
+        to_probabilities(scores, scale, large, lse,
+                         exact_lse_from<takes(kVariant, Variant::kBias), !kOwnsKeys, kColumns>(
+                             arguments.statistics.exact_lse + first_query));
+
+        if constexpr (kMakesGradOwned && !kMayCap) take_grad_probabilities();
+        if constexpr (kSumsScores) {
+          streamed.release();
+          unroll<kColumns / 2>(
+              [&](int i) { grad_bias(i) = fmaf(scores(i), grad_scores(i), grad_bias(i)); });
+        } else if constexpr (kMakesGradOwned) {
+          unroll<kColumns / 2>([&](int i) { grad_scores(i) *= scores(i); });
           to_operand(grad_scores, rounded_grad_scores);
         } else {
           streamed.release();
@@ -201,6 +294,7 @@ struct Backward {
 
         const auto start_grad_v = [&] {
           to_operand(scores, rounded_probabilities);
+          tile.drop(rounded_probabilities);
           start_product<Start::kFromAccumulator>(rounded_probabilities,
                                                  streamed_value.tile().transposed(), grad_v);
         };
@@ -219,10 +313,10 @@ struct Backward {
           finish_products<1>(grad_v);
           streamed_value.release();
           if constexpr (follows_a_step) grad_q.stage(grad_q_part);
-          grad_q.send_step(first_unit + walk.repeat, walk.column, queries);
+          grad_q.send_step(first_unit + walk.repeat, first_row + place.column(), end_row);
           finish_products<0>(grad_owned);
           streamed.release();
-        } else {
+        } else if constexpr (!kSumsScores) {
           if constexpr (kMakesGradOwned) start_grad_owned();
           if constexpr (kMakesGradV) start_grad_v();
           if constexpr (kMakesGradOwned) {
@@ -234,29 +328,34 @@ struct Backward {
             streamed_value.release();
           }
         }
-        walk.advance(kColumns, scheduler.repeats<kOwner>());
+        walk.advance(kColumns, scheduler.repeats(kOwner));
       };
 
       const bool has_steps = !walk.done();
       if (kAddsGradQ && has_steps) step(std::false_type{});
       while (!walk.done()) step(std::true_type{});
 
-      const auto store = [&](auto& gradient, float factor, const Gradient& to) {
-        store_gradient<Element>(to, scheduler, work, work.first_row + warp * kWarpRows, 0, gradient,
-                                factor);
+      const auto store = [&](auto& gradient, const Gradient& to) {
+        store_gradient<Element>(to, scheduler, work, warp * kWarpRows, 0, gradient);
       };
       if constexpr (kMakesGradOwned) owned_value.release();
       if constexpr (kAddsGradQ) {
         // Storing dV first gives the other warpgroup time to share its last dS.
-        store(grad_v, 1, arguments.grad_v);
+        store(grad_v, arguments.grad_v);
         if (has_steps) grad_q.finish(owned.tile());
       }
       owned.release();
-      if constexpr (kMakesGradOwned) {
-        store(grad_owned, scale.value, arguments.grad_owned);
+      if constexpr (kSumsScores) {
+        if (!work.is_last) continue;
+        bias.discard(scoring);
+        store_bias_gradient<Element, kRows, kColumns>(arguments, work.index, work, warp * kWarpRows,
+                                                      0, grad_bias);
+        cute::clear(grad_bias);
+      } else if constexpr (kMakesGradOwned) {
+        store(grad_owned, arguments.grad_owned);
       }
       if constexpr (kMakesGradV && !kAddsGradQ) {
-        store(grad_v, 1, arguments.grad_v);
+        store(grad_v, arguments.grad_v);
       }
     }
   }

@@ -41,8 +41,9 @@ class GradQAdder {
 
   using Part = Accumulator<kPanelChannels>;
 
+  using Buffers = Tile<Element, kTiling.rows, kTiling.columns>[2];
+
   struct Shared {
-    Tile<Element, kTiling.rows, kTiling.columns> grad_scores[2];
     Parcel parcels[kGroups];
     cutlass::arch::ClusterBarrier ready[2];
 
@@ -80,8 +81,8 @@ class GradQAdder {
     }
   }
 
-  CUTLASS_DEVICE GradQAdder(Shared& shared, const PartialSums& sums, int warp)
-      : shared_(shared), sums_(sums), warp_(warp) {}
+  CUTLASS_DEVICE GradQAdder(Buffers& buffers, Shared& shared, const PartialSums& sums, int warp)
+      : buffers_(buffers), shared_(shared), sums_(sums), warp_(warp) {}
 
   CUTLASS_DEVICE ~GradQAdder() {
     open_parcel();
@@ -95,14 +96,14 @@ class GradQAdder {
   template <class Registers>
   CUTLASS_DEVICE void share(Registers& grad_scores, bool follows_a_step) {
     if (follows_a_step) wait_until_ready();
-    store_operand(grad_scores, shared_.grad_scores[buffer_.index() ^ follows_a_step], warp_);
+    store_operand(grad_scores, buffers_[buffer_.index() ^ follows_a_step], warp_);
   }
 
   /// Starts the product on the dS of the step before.
   template <class Keys>
   CUTLASS_DEVICE void start(Keys& keys, Part& part) {
     start_product<Start::kFromZero>(
-        shared_.grad_scores[buffer_.index()].template transposed<kPanelChannels>(query_panel()),
+        buffers_[buffer_.index()].template transposed<kPanelChannels>(query_panel()),
         keys.template transposed<kPanelChannels>(channel_panel()), part);
     ++buffer_;
   }
@@ -156,6 +157,7 @@ class GradQAdder {
     __syncwarp();
   }
 
+  Buffers& buffers_;
   Shared& shared_;
   const PartialSums& sums_;
   int warp_;
@@ -168,11 +170,13 @@ class GradQAdder {
 struct NoGradQ {
   static constexpr int kCouriers = 0;
 
+  using Buffers = char;
+
   struct Shared {
     CUTLASS_DEVICE void init_barriers() {}
   };
 
-  CUTLASS_DEVICE NoGradQ(Shared&, const PartialSums&, int) {}
+  CUTLASS_DEVICE NoGradQ(Buffers&, Shared&, const PartialSums&, int) {}
 };
 
 }  // namespace fused_mha::sm90

@@ -11,19 +11,29 @@
 
 namespace fused_mha::sm90 {
 
-/// Rows of one head of one item, from `row` on. The item has `length` of them.
+/// Rows of one head of a work item's item, from `row` on. It has `length` of them from `offset` on.
 struct RowSource {
-  int outer, batch, head, row, length;
+  const Work& work;
+  int head, row, offset, length;
 };
 
 CUTLASS_DEVICE RowSource owned_rows(const Work& work) {
-  return {work.outer, work.batch, work.head, work.first_row, work.visibility.rows};
+  return {work, work.head, work.first_row, work.row_offset, work.visibility.rows};
 }
 
-CUTLASS_DEVICE RowSource streamed_rows(const Work& work, const TileWalk& walk) {
-  return {work.outer, work.batch, work.column_head + walk.repeat, walk.column,
+CUTLASS_DEVICE RowSource streamed_rows(const Work& work, Step step, int repeat = 0) {
+  return {work, work.column_head + repeat, step.column(), work.column_offset,
           work.visibility.columns};
 }
+
+/// The first element of a tile, in the coordinates of a `TensorMap`.
+struct Box {
+  int channel, row, head, batch, outer;
+};
+
+struct NoAttachment {
+  CUTLASS_DEVICE int operator()(int, uint64_t*) const { return 0; }
+};
 
 /// Per stage, `full` completes when its loads have landed, and `empty` when every consumer warp
 /// has released it.
@@ -50,19 +60,28 @@ class Loader {
     cute::prefetch_tma_descriptor(&map.descriptor);
   }
 
-  /// Loads the next stage once it is free. Before that, `attach(stage, barrier)` may write or
-  /// load more for the consumers, and returns the bytes that it loads.
-  template <class Attach>
-  CUTLASS_DEVICE void load(RowSource from, Attach attach) {
-    const int row = from.row + (map_.has_lengths ? TensorMap::kEndRow - from.length : 0);
-    const int batch = from.batch * map_.item_step + from.length * map_.row_step;
-    const int last = map_.has_lengths ? TensorMap::kEndRow : from.outer;
+  /// Loads the next stage once it is free. Before that, `attach(stage, barrier)` may load
+  /// more for the consumers, and returns those bytes.
+  template <class Attach = NoAttachment>
+  CUTLASS_DEVICE void load(RowSource from, Attach attach = {}) {
+    Box box{0, from.row, from.head, from.work.batch, from.work.outer};
+    if (map_.has_lengths) {
+      box.row += TensorMap::kEndRow - from.length;
+      box.batch = from.work.item * map_.item_step + (from.offset + from.length) * map_.row_step;
+      box.outer = TensorMap::kEndRow;
+    }
+    load_box(box, attach);
+  }
+
+  template <class Attach = NoAttachment>
+  CUTLASS_DEVICE void load_box(Box box, Attach attach = {}) {
     if constexpr (kStages == 1) {
       // With no spare stage, the consumers will wait for this load: fetch it as far as L2 now.
       CUTLASS_PRAGMA_UNROLL
       for (int panel = 0; panel < SharedTile::kPanels; ++panel) {
-        cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_.descriptor, panel * kPanelChannels, row,
-                                               from.head, batch, last);
+        cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_.descriptor,
+                                               box.channel + panel * SharedTile::kPanel, box.row,
+                                               box.head, box.batch, box.outer);
       }
     }
     auto& full = acquire();
@@ -70,25 +89,16 @@ class Loader {
     full.arrive_and_expect_tx(sizeof(SharedTile) + attach(state_.index(), barrier));
     CUTLASS_PRAGMA_UNROLL
     for (int panel = 0; panel < SharedTile::kPanels; ++panel) {
-      cute::SM90_TMA_LOAD_5D::copy(&map_.descriptor, barrier,
-                                   static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-                                   tiles_[state_.index()].panels[panel], panel * kPanelChannels,
-                                   row, from.head, batch, last);
+      cute::SM90_TMA_LOAD_5D::copy(
+          &map_.descriptor, barrier, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+          tiles_[state_.index()].panels[panel], box.channel + panel * SharedTile::kPanel, box.row,
+          box.head, box.batch, box.outer);
     }
     ++state_;
   }
 
-  CUTLASS_DEVICE void load(RowSource from) {
-    load(from, [](int, uint64_t*) { return 0; });
-  }
-
-  /// Wakes the consumers with no tile, after `attach()`.
-  template <class Attach>
-  CUTLASS_DEVICE void close(Attach attach) {
-    auto& full = acquire();
-    attach();
-    full.arrive();
-  }
+  /// Wakes the consumers with no tile.
+  CUTLASS_DEVICE void close() { acquire().arrive(); }
 
  private:
   CUTLASS_DEVICE auto& acquire() {
@@ -116,8 +126,10 @@ class Reader {
   /// Gives the stage back and moves on. The whole warp must be done with it.
   CUTLASS_DEVICE void release() {
     if (cute::elect_one_sync()) barriers_.empty[stage()].arrive();
-    ++state_;
+    advance();
   }
+
+  CUTLASS_DEVICE void advance() { ++state_; }
 
  private:
   SharedTile* tiles_;
@@ -126,13 +138,15 @@ class Reader {
 };
 
 /// Work items travel with the owned tile, under its barriers. Consumers still read an item after
-/// releasing that tile, up to the end of the next item, so the queue is two longer than the ring.
+/// releasing that tile, up to the end of the next item, and the producer writes one before it waits
+/// for a stage. So the queue is at least three longer than the ring.
+template <class Entry, int kStages>
 struct WorkQueue {
-  static constexpr unsigned kMaxStages = 2;
+  static constexpr unsigned kLength = cuda::std::bit_ceil(kStages + 3u);
 
-  Work slots[kMaxStages + 2];
+  Entry slots[kLength];
 
-  CUTLASS_DEVICE Work& operator[](unsigned count) { return slots[count % (kMaxStages + 2)]; }
+  CUTLASS_DEVICE Entry& operator[](unsigned count) { return slots[count % kLength]; }
 };
 
 /// Lets warpgroups start their products in a fixed rotation, so that the tensor cores work for
@@ -159,9 +173,13 @@ class Turns {
 template <class Block>
 __global__ void __launch_bounds__((Block::kGroups + 1) * kGroupThreads, 1)
     specialised_kernel(const __grid_constant__ typename Block::Arguments arguments) {
-  // The producer hands its registers to the consumers; a block has 512 per thread of a warpgroup.
-  constexpr int kConsumerRegisters = Block::kGroups == 2 ? 240 : 160;
-  constexpr int kProducerRegisters = Block::kGroups == 2 ? 24 : 32;
+  // The producer hands its registers to the consumers; a block starts with 504 or 512 for a
+  // thread of each warpgroup.
+  constexpr int kConsumerRegisters = Block::kGroups == 3       ? 160
+                                     : Block::kHasBusyProducer ? 232
+                                                               : 240;
+  constexpr int kProducerRegisters =
+      512 - Block::kGroups * kConsumerRegisters - (Block::kGroups == 2 ? 8 : 0);
 
   extern __shared__ __align__(1024) char shared_bytes[];
   auto& shared = *reinterpret_cast<typename Block::Shared*>(shared_bytes);

@@ -27,7 +27,7 @@ PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
 }  // namespace
 
 Status make_tensor_map(const Problem& problem, const InputTensor& tensor, int box_rows,
-                       TensorMap& map) {
+                       int box_channels, TensorMap& map) {
   static const auto encode = find_encoder();
   if (!encode) return {Status::Code::kCudaError, "the driver has no cuTensorMapEncodeTiled"};
 
@@ -44,10 +44,10 @@ Status make_tensor_map(const Problem& problem, const InputTensor& tensor, int bo
                                    bytes(problem.outer, from.outer)};
   map = {{}, tensor.has_lengths, 1, 0};
   if (tensor.has_lengths) {  // See `TensorMap`.
-    const cuuint64_t row_bytes = strides[0], item_bytes = strides[2];
+    const cuuint64_t row_bytes = strides[0], item_bytes = strides[problem.batch == 1 ? 3 : 2];
     const cuuint64_t unit = std::max<cuuint64_t>(std::gcd(row_bytes, item_bytes), 16);
     const cuuint64_t units =
-        ((problem.batch - 1) * item_bytes + tensor.rows * row_bytes) / unit + 1;
+        ((problem.outer * problem.batch - 1) * item_bytes + tensor.rows * row_bytes) / unit + 1;
     if (units > INT_MAX) return unsupported("with lengths, these strides may span only 32 GB");
     map.item_step = static_cast<int>(item_bytes / unit);
     map.row_step = static_cast<int>(row_bytes / unit);
@@ -58,11 +58,12 @@ Status make_tensor_map(const Problem& problem, const InputTensor& tensor, int bo
     strides[3] = -row_bytes % kWrapBytes;
   }
 
-  const cuuint32_t box[kRank] = {kPanelChannels, cuuint32_t(box_rows), 1, 1, 1};
+  const cuuint32_t box[kRank] = {cuuint32_t(box_channels), cuuint32_t(box_rows), 1, 1, 1};
   const cuuint32_t steps[kRank] = {1, 1, 1, 1, 1};
   const CUresult result = encode(
       &map.descriptor, CU_TENSOR_MAP_DATA_TYPE_UINT16, kRank, const_cast<void*>(tensor.view.data),
-      sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+      sizes, strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+      box_channels == kPanelChannels ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
       CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (result != CUDA_SUCCESS) {
     return {Status::Code::kCudaError,

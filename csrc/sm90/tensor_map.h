@@ -12,8 +12,8 @@ struct InputTensor {
   bool has_lengths;
 };
 
-/// A map whose box is `box_rows` rows of one panel.
+/// A map whose box is one panel of a tile.
 Status make_tensor_map(const Problem& problem, const InputTensor& tensor, int box_rows,
-                       TensorMap& map);
+                       int box_channels, TensorMap& map);
 
 }  // namespace fused_mha::sm90

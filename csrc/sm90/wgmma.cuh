@@ -8,19 +8,29 @@
 
 namespace fused_mha::sm90 {
 
-/// `kRows x kChannels`, stored as panels of 64 channels, as TMA writes and wgmma reads them.
+/// `kRows x kChannels`, stored as panels of up to 64 channels, as TMA writes and wgmma reads them.
 template <class Element, int kRows, int kChannels>
 struct alignas(1024) Tile {
-  static constexpr int kPanels = kChannels / kPanelChannels;
+  static constexpr int kPanel = panel_channels(kChannels), kPanels = kChannels / kPanel;
+  static constexpr bool kIsNarrow = kPanel < kPanelChannels;
 
-  Element panels[kPanels][kRows * kPanelChannels];
+  Element panels[kPanels][kRows * kPanel];
+
+  /// Row `first + line`, where `first` is a multiple of 8 and `line` is below 8.
+  template <class Word>
+  CUTLASS_DEVICE Word& at(int first, int line, unsigned channel) {
+    static_assert(!kIsNarrow);
+    return reinterpret_cast<Word&>(
+        panels[channel / kPanel][(first + line) * kPanel + (channel % kPanel ^ 8 * line)]);
+  }
 
   /// As (row, channel), for products that sum over channels.
   CUTLASS_DEVICE auto view() {
     using namespace cute;
-    return make_tensor(
-        make_smem_ptr(panels[0]),
-        tile_to_shape(GMMA::Layout_K_SW128_Atom<Element>{}, Shape<Int<kRows>, Int<kChannels>>{}));
+    using Atom = std::conditional_t<kIsNarrow, GMMA::Layout_K_SW64_Atom<Element>,
+                                    GMMA::Layout_K_SW128_Atom<Element>>;
+    return make_tensor(make_smem_ptr(panels[0]),
+                       tile_to_shape(Atom{}, Shape<Int<kRows>, Int<kChannels>>{}));
   }
 
   /// The 64 rows of warpgroup `group`.
@@ -33,9 +43,11 @@ struct alignas(1024) Tile {
   template <int kCount = kChannels>
   CUTLASS_DEVICE auto transposed(int first = 0) {
     using namespace cute;
-    return make_tensor(make_smem_ptr(panels[first]),
-                       tile_to_shape(GMMA::Layout_MN_SW128_Atom<Element>{},
-                                     Shape<Int<kCount>, Int<kRows>>{}, Step<_2, _1>{}));
+    using Atom = std::conditional_t<kIsNarrow, GMMA::Layout_MN_SW64_Atom<Element>,
+                                    GMMA::Layout_MN_SW128_Atom<Element>>;
+    return make_tensor(
+        make_smem_ptr(panels[first]),
+        tile_to_shape(Atom{}, Shape<Int<kCount>, Int<kRows>>{}, cute::Step<_2, _1>{}));
   }
 };
 

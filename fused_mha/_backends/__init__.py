@@ -2,33 +2,51 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from .. import _torch
-from .._problem import Gradients, Operands, Options, Upstream
+from .._problem import Gradients, Operands, Options, Results, Upstream
 from . import cuda, pytorch
 
 
-def _check_lengths(name: str, lengths: Tensor | None, size: int, on_kernels: bool) -> None:
-    """The kernels assert on lengths that are on the GPU themselves."""
-    if lengths is None or lengths.is_meta or (lengths.is_cuda and on_kernels):
-        return
-    bad = (lengths < 0) | (lengths > size)
-    if lengths.is_cuda:
-        _torch.assert_on_device(~bad.any(), f"{name} must be in [0, {size}]")
-    elif bad.any():
-        raise ValueError(f"{name} must be in [0, {size}], got {int(lengths[bad][0])}")
+def _refuse(rule: str, values: Tensor, is_bad: Tensor) -> None:
+    if values.is_cuda:
+        _torch.assert_on_device(~is_bad.any(), rule)
+    elif is_bad.any():
+        raise ValueError(f"{rule}, got {int(values[is_bad][0])}")
 
 
-def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
-    on_kernels = not cuda.obstacle(operands, options)
-    _check_lengths("q_lengths", operands.q_lengths, operands.q.shape[-3], on_kernels)
-    _check_lengths("kv_lengths", operands.kv_lengths, operands.k.shape[-3], on_kernels)
-    return (cuda.forward if on_kernels else pytorch.forward)(operands, options)
+def _check_indices(operands: Operands, on_gpu: bool) -> None:
+    """Checks those on a GPU, or else the others."""
+
+    def is_due(indices: Tensor) -> bool:
+        return indices.is_cuda == on_gpu and not indices.is_meta
+
+    for rows, lengths, offsets, lengths_name, offsets_name in (
+        (operands.q, operands.q_lengths, operands.q_offsets, "q_lengths", "cu_seqlens_q"),
+        (operands.k, operands.kv_lengths, operands.kv_offsets, "kv_lengths", "cu_seqlens_k"),
+    ):
+        size = rows.shape[-3]
+        if lengths is not None and is_due(lengths):
+            _refuse(
+                f"{lengths_name} must be in [0, {size}]", lengths, (lengths < 0) | (lengths > size)
+            )
+        if offsets is not None and is_due(offsets):
+            is_bad = torch.cat([offsets[:1] != 0, offsets.diff() < 0]) | (offsets > size)
+            _refuse(f"{offsets_name} must rise from 0 to at most {size}", offsets, is_bad)
+
+
+def forward(operands: Operands, options: Options) -> Results:
+    _check_indices(operands, on_gpu=False)
+    if results := cuda.forward(operands, options):
+        return results
+    _check_indices(operands, on_gpu=True)  # The kernels do that themselves.
+    return pytorch.forward(operands, options)
 
 
 def backward(
     upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool]
 ) -> Gradients:
-    obstacle = cuda.obstacle(operands, options, backward=True)
-    return (pytorch.backward if obstacle else cuda.backward)(upstream, operands, options, wanted)
+    arguments = upstream, operands, options, wanted
+    return cuda.backward(*arguments) or pytorch.backward(*arguments)

@@ -1,7 +1,7 @@
 """Runs the kernels: allocates with PyTorch, and passes addresses, the device and the stream on."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -13,14 +13,15 @@ from .._problem import (
     Gradients,
     Operands,
     Options,
+    Results,
     Upstream,
     empty_like,
     empty_results,
     slots,
     unpack,
 )
-from . import layout
-from .plan import _C, NO_FLOAT64, NO_KERNELS, c_dtype, gpu_of, make_plan
+from .call import Call
+from .plan import _C, NO_FLOAT64, NO_KERNELS, Gpu, c_dtype, direction, gpu_of
 
 
 @cache
@@ -54,101 +55,89 @@ def device_obstacle(tensor: Tensor, arch: int) -> str | None:
     return _missing_code(tensor.get_device(), arch, tensor.dtype)
 
 
-def obstacle(operands: Operands, options: Options, backward: bool = False) -> str | None:
-    """Why the kernels will not run a problem, if they will not."""
-    if reason := device_obstacle(operands.q, options.arch):
-        return reason
-    gpu = gpu_of(operands.q.get_device(), options.arch)
-    plan = make_plan(unpack(operands, options), options, gpu, backward=backward)
-    missing = [launch.kernel for launch in plan.launches if not launch.is_built]
-    return f"this build has no {missing[0]}" if missing else plan.obstacle
+def gradient_obstacle(operands: Operands, wanted: Sequence[bool]) -> str | None:
+    """A row of dS sums to nearly 0. The kernels take its offset from the rounded output, which is
+    too coarse for the gradients that are sums along a row."""
+    _, _, _, wants_bias, wants_slopes, _ = wanted
+    if wants_slopes:
+        return "no kernel makes the gradient of alibi_slopes"
+    if wants_bias and operands.bias is not None and operands.bias.shape[-1] == 1:
+        return "no kernel makes the gradient of a bias that is the same for all keys"
+    return None
 
 
-def batch_split(operands: Operands, *others: Tensor) -> int:
-    """Lengths use up the kernels' second batch dimension."""
-    if operands.q_lengths is not None or operands.kv_lengths is not None:
-        return 0
-    return layout.choose_split((operands.q, operands.k, operands.v, *others))
-
-
-class _Call:
-    """The addresses of one launch. It keeps the temporaries behind them alive."""
-
-    def __init__(self, operands: Operands, split: int) -> None:
-        self._operands, self._split = operands, split
-        self._temporaries: list[Tensor] = []
-        self._staged_results: list[tuple[Tensor, Tensor]] = []
-
-    def pointer(self, temporary: Tensor) -> int:
-        self._temporaries.append(temporary)
-        return temporary.data_ptr()
-
-    def input(self, tensor: Tensor) -> layout.Address:
-        if address := layout.input_address(tensor, self._split):
-            return address
-        self._temporaries.append(layout.addressable_like(tensor).copy_(tensor))
-        return self.input(self._temporaries[-1])
-
-    def output(self, tensor: Tensor) -> layout.Address:
-        if address := layout.output_address(tensor, self._split):
-            return address
-        self._staged_results.append((tensor, layout.addressable_like(tensor)))
-        return self.output(self._staged_results[-1][1])
-
-    def _lengths(self, lengths: Tensor | None) -> tuple[int, bool]:
-        if lengths is None:
-            return 0, False
-        on_device = lengths.contiguous().to(self._operands.q.device, non_blocking=True)
-        return self.pointer(on_device), lengths.dtype == torch.int64
-
-    def params(self, options: Options, out: layout.Address, lse: Tensor, backward: bool) -> Any:
-        operands = self._operands
-        device = operands.q.get_device()
-        plan = make_plan(operands, options, gpu_of(device, options.arch), self._split, backward)
-        size = plan.workspace_bytes
-        workspace = self.pointer(operands.q.new_empty(size, dtype=torch.uint8)) if size else 0
-        return _C.Params(
-            plan.problem,
-            (workspace, size, device, _torch.current_stream(device)),
-            self.input(operands.q),
-            self.input(operands.k),
-            self.input(operands.v),
-            self._lengths(operands.q_lengths),
-            self._lengths(operands.kv_lengths),
-            out,
-            self.pointer(lse),
-        )
-
-    def finish(self) -> None:
-        for result, staged in self._staged_results:
-            result.copy_(staged)
-
-
-def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+def forward_call(operands: Operands, options: Options, gpu: Gpu) -> tuple[Call, Results]:
     operands = unpack(operands, options)
-    out, lse = empty_results(operands.q, operands.v)
-    call = _Call(operands, batch_split(operands))
-    call.params(options, call.output(out), lse, backward=False).forward()
+    results = out, lse, residual = empty_results(operands)
+    call = Call(operands, options, gpu)
+    inputs = call.input("q", operands.q), call.input("k", operands.k), call.input("v", operands.v)
+    call.params.set_tensors(
+        *inputs, call.output("out", out), call.pointer(lse), call.pointer(residual)
+    )
+    return call, results
+
+
+def backward_call(
+    upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool], gpu: Gpu
+) -> tuple[Call, Gradients]:
+    """The kernels make dQ, dK and dV whether they are wanted or not."""
+    holders = 4 - options.packed
+    pairs: Iterable[tuple[Any, bool]] = zip(operands, wanted, strict=False)
+    gradients: list[Any] = [
+        empty_like(t) if is_wanted or index < holders else None
+        for index, (t, is_wanted) in enumerate(pairs)
+    ]
+    views = gradients[:3]
+    if options.packed > 1:
+        views = [gradients[holder][..., channels] for holder, channels in slots(operands, options)]
+    operands = unpack(operands, options)
+
+    call = Call(operands, options, gpu, upstream.grad_out, upstream.out)
+    inputs = call.input("q", operands.q), call.input("k", operands.k), call.input("v", operands.v)
+    lse, residual, grad_lse = (
+        call.pointer(t if t is None else t.contiguous())
+        for t in (upstream.lse, upstream.lse_residual, upstream.grad_lse)
+    )
+    call.params.set_tensors(*inputs, call.input("out in backward", upstream.out), lse, residual)
+    outputs = [call.output("a gradient", view) for view in views]
+    call.params.set_gradients(
+        call.input("the gradient of out", upstream.grad_out), grad_lse, *outputs
+    )
+    grad_bias, _, grad_sinks = gradients[3:]
+    if grad_bias is not None:
+        call.ask_for_bias_gradient(grad_bias)
+    if grad_sinks is not None:
+        call.ask_for_sink_gradient(grad_sinks)
+    return call, tuple(
+        g if is_wanted else None for g, is_wanted in zip(gradients, wanted, strict=True)
+    )
+
+
+def _run(call: Call, q: Tensor, gpu: Gpu, backward: bool) -> bool:
+    size = call.params.workspace_bytes_if_built(direction(backward), gpu.multiprocessors)
+    if size is None:
+        return False
+    workspace = call.pointer(q.new_empty(size, dtype=torch.uint8)) if size else 0
+    run = call.params.backward if backward else call.params.forward
+    run(workspace, size, _torch.current_stream(q.get_device()))
     call.finish()
-    return out, lse
+    return True
+
+
+def forward(operands: Operands, options: Options) -> Results | None:
+    """None if the kernels do not take the problem."""
+    if device_obstacle(operands.q, options.arch):
+        return None
+    gpu = gpu_of(operands.q.get_device(), options.arch)
+    call, results = forward_call(operands, options, gpu)
+    return results if _run(call, operands.q, gpu, backward=False) else None
 
 
 def backward(
     upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool]
-) -> Gradients:
-    grad_out, grad_lse, out, lse = upstream
-    stored = [empty_like(t) for t in (operands.q, operands.k, operands.v)[: 4 - options.packed]]
-    gradients = (
-        [stored[holder][..., channels] for holder, channels in slots(operands, options)]
-        if options.packed > 1
-        else stored
-    )
-    operands = unpack(operands, options)
-    call = _Call(operands, batch_split(operands, grad_out, out))
-    call.params(options, call.input(out), lse.contiguous(), backward=True).backward(
-        call.input(grad_out),
-        0 if grad_lse is None else call.pointer(grad_lse.contiguous()),
-        *(call.output(gradient) for gradient in gradients),
-    )
-    call.finish()
-    return tuple(stored[index] if is_wanted else None for index, is_wanted in enumerate(wanted))
+) -> Gradients | None:
+    if device_obstacle(operands.q, options.arch) or gradient_obstacle(operands, wanted):
+        return None
+    gpu = gpu_of(operands.q.get_device(), options.arch)
+    call, gradients = backward_call(upstream, operands, options, wanted, gpu)
+    return gradients if _run(call, operands.q, gpu, backward=True) else None

@@ -1,8 +1,6 @@
 """Dropout's random bits, as a function of (seed, item, head, query, key) alone.
 
-Each query and each key of a head gets a well-mixed 32-bit word, and an entry's draw is a short mix
-of the two. So the draw does not depend on how the work is cut, and costs the same by rows as by
-columns. The words are int32 and wrap around.
+They are those of `csrc/core/dropout.h`. The words are int32 and wrap around.
 """
 
 import math
@@ -11,47 +9,54 @@ import torch
 from torch import Tensor
 
 _WORDS = 2**32
-# MurmurHash3's finaliser constants, by Austin Appleby (public domain).
-_FIRST_FACTOR = 0x85EBCA6B - _WORDS
-_SECOND_FACTOR = 0xC2B2AE35 - _WORDS
+
+
+def _signed(word: int) -> int:
+    return (word + _WORDS // 2) % _WORDS - _WORDS // 2
+
+
+_QUERY_STEP, _KEY_STEP = _signed(0x9E3779B1), _signed(0x7FEB352D)
+_FIRST_FACTOR, _SECOND_FACTOR = _signed(0x85EBCA6B), _signed(0xC2B2AE35)
+_DRAW_FACTOR = 0x93D765DD
 
 
 def draw_seed(device: torch.device) -> Tensor:
     return torch.randint(-_WORDS // 2, _WORDS // 2, (2,), dtype=torch.int32, device=device)
 
 
-def _fold(words: Tensor, shift: int) -> Tensor:
-    return words ^ ((words >> shift) & (2 ** (32 - shift) - 1))
-
-
-def _multiply(words: Tensor) -> Tensor:
-    return _fold(words * _FIRST_FACTOR, 13) * _SECOND_FACTOR
-
-
 def _mix(words: Tensor) -> Tensor:
-    return _fold(_multiply(_fold(words, 16)), 16)
+    for shift, factor in ((16, _FIRST_FACTOR), (13, _SECOND_FACTOR), (16, 1)):
+        words = (words ^ ((words >> shift) & (2 ** (32 - shift) - 1))) * factor
+    return words
+
+
+def _fold(words: Tensor, factor: int) -> Tensor:
+    product = words.long() * factor
+    return (product ^ (product >> 32)).int()
 
 
 class Dropout:
-    """The draws of one call, whose scores are `[*batch, heads, queries, keys]`."""
+    """The draws of one call. `seed[..., 0]` broadcasts to its scores."""
 
-    def __init__(self, seed: Tensor, probability: float, scores_shape: tuple[int, ...]) -> None:
-        *batch, heads, queries, keys = scores_shape
-        mapped, own = seed.shape[:-1], batch[seed.dim() - 1 :]
+    def __init__(self, seed: Tensor, probability: float, heads: int) -> None:
+        self._low, self._high = seed.unbind(-1)
+        self._head = torch.arange(heads, dtype=torch.int32, device=seed.device)[:, None, None]
+        threshold = min(math.floor((1 - probability) * _WORDS), _WORDS - 1)
+        self._last_dropped = _WORDS // 2 - 1 - threshold
+        self.gain = 1 / (1 - probability) if threshold else 1.0
 
-        def count(size: int) -> Tensor:
-            return torch.arange(size, dtype=torch.int32, device=seed.device)
+    def dropped(self, item: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
+        """`queries` is a column of indices and `keys` a row. `item` broadcasts like the queries."""
+        item, queries, keys = item.int(), queries.int(), keys.int()
+        start = _mix(_mix(self._low + item) ^ self._high) + self._head * _SECOND_FACTOR
+        salt = _mix(_mix(self._high + item) + self._low) + self._head * _FIRST_FACTOR
 
-        item = count(math.prod(own)).view(*own, 1, 1)
-        low, high = seed.reshape(*mapped, *[1] * item.dim(), 2).unbind(-1)
-        head = count(heads)[:, None]
-        query_stream = _mix(_mix(_mix(low + item) ^ high) + head)
-        key_stream = _mix(_mix(_mix(high + item) + low) ^ head)
-        self._query_words = _mix(query_stream + _mix(count(queries)))
-        self._key_words = _mix(key_stream ^ _mix(~count(keys)))
-        self._threshold = min(round(probability * _WORDS), _WORDS - 1) - _WORDS // 2
-        self.gain = 0.0 if probability == 1 else 1 / (1 - probability)
+        def side(index: Tensor, step: int, factor: int) -> tuple[Tensor, Tensor]:
+            rank = index // 16 * 8 + index % 8
+            return rank * step, torch.where(index % 16 < 8, 1, _signed(factor)).int()
 
-    def dropped(self, rows: slice, columns: slice) -> Tensor:
-        words = self._query_words[..., rows, None] ^ self._key_words[..., None, columns]
-        return _multiply(words) < self._threshold
+        query_count, query_factor = side(queries, _QUERY_STEP, _DRAW_FACTOR**2)
+        key_count, key_factor = side(keys, _KEY_STEP, _DRAW_FACTOR)
+        words = _fold(_fold(start + query_count + key_count, _FIRST_FACTOR) ^ salt, _SECOND_FACTOR)
+        # Flipping the top bit makes an unsigned comparison of a signed one.
+        return (words * query_factor * key_factor) ^ (-_WORDS // 2) <= self._last_dropped

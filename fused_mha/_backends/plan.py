@@ -18,7 +18,6 @@ if importlib.util.find_spec("fused_mha._C"):
 
 NO_KERNELS = "this build has no kernels"
 NO_FLOAT64 = "no kernel takes float64"
-_WITHOUT_KERNELS = ("bias", "alibi_slopes", "sinks", "mask", "q_segment_ids")
 
 
 class Gpu(NamedTuple):
@@ -40,7 +39,6 @@ class Launch(NamedTuple):
 
 class Plan(NamedTuple):
     obstacle: str | None
-    problem: Any = None
     workspace_bytes: int = 0
     launches: tuple[Launch, ...] = ()
 
@@ -59,47 +57,41 @@ def c_dtype(dtype: torch.dtype) -> Any:
     return getattr(_C.DType, str(dtype).removeprefix("torch."))
 
 
-def make_plan(
-    operands: Operands, options: Options, gpu: Gpu, split: int = 0, backward: bool = False
-) -> Plan:
+def c_problem(operands: Operands, options: Options, arch: int, split: int) -> Any:
     """`split` is where `layout` divides the batch dimensions."""
-    for name in _WITHOUT_KERNELS:
-        if getattr(operands, name) is not None:
-            return Plan(f"no kernel takes {name.removeprefix('q_')}")
-    q, v = operands.q, operands.v
-    deterministic = backward and torch.are_deterministic_algorithms_enabled()
-    return _plan(q.shape, v.shape, q.dtype, options, gpu, split, backward, deterministic)
+    q, offsets = operands.q, operands.q_offsets
+    items = None if offsets is None else len(offsets) - 1
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    return _problem(q.shape, operands.v.shape, items, q.dtype, options, arch, split, deterministic)
 
 
 @lru_cache(maxsize=4096)
-def _plan(
+def _problem(
     q_shape: Sequence[int],
     v_shape: Sequence[int],
+    packed_items: int | None,
     dtype: torch.dtype,
     options: Options,
-    gpu: Gpu,
+    arch: int,
     split: int,
-    backward: bool,
     deterministic: bool,
-) -> Plan:
-    if _C is None:
-        return Plan(NO_KERNELS)
-    if options.softcap or options.dropout_p:
-        return Plan(f"no kernel takes {'softcap' if options.softcap else 'dropout'}")
-    if dtype == torch.float64:
-        return Plan(NO_FLOAT64)
-    problem = _C.Problem(
+) -> Any:
+    return _C.Problem(
         dtype=c_dtype(dtype),
-        arch=gpu.arch,
+        arch=arch,
         outer=math.prod(q_shape[:split]),
-        batch=math.prod(q_shape[split:-3]),
+        batch=math.prod(q_shape[split:-3]) if packed_items is None else packed_items,
         queries=q_shape[-3],
         keys=v_shape[-3],
         heads=q_shape[-2],
         kv_heads=v_shape[-2],
         head_size=q_shape[-1],
         value_size=v_shape[-1],
+        packed_queries=0 if packed_items is None else q_shape[-3],
+        packed_keys=0 if packed_items is None else v_shape[-3],
         scale=options.scale,
+        softcap=options.softcap,
+        dropout_p=options.dropout_p,
         causal=_C.Causal.top_left if options.top_left else _C.Causal.none,
         window_left=options.window_left,
         window_right=options.window_right,
@@ -107,6 +99,12 @@ def _plan(
         key_position=0,
         deterministic=deterministic,
     )
-    direction = _C.Direction.backward if backward else _C.Direction.forward
-    obstacle, workspace_bytes, launches = _C.plan(problem, direction, gpu.multiprocessors)
-    return Plan(obstacle, problem, workspace_bytes, tuple(Launch(**each) for each in launches))
+
+
+def direction(backward: bool) -> Any:
+    return _C.Direction.backward if backward else _C.Direction.forward
+
+
+def make_plan(params: Any, gpu: Gpu, backward: bool) -> Plan:
+    obstacle, workspace_bytes, launches = params.plan(direction(backward), gpu.multiprocessors)
+    return Plan(obstacle, workspace_bytes, tuple(Launch(**each) for each in launches))

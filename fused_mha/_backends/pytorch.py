@@ -17,6 +17,7 @@ from .._problem import (
     Gradients,
     Operands,
     Options,
+    Results,
     Upstream,
     empty_like,
     empty_results,
@@ -24,7 +25,8 @@ from .._problem import (
     slots,
     unpack,
 )
-from .scores import Chunk, Scores
+from .positions import Chunk
+from .scores import Scores
 
 _ALL = slice(None)
 
@@ -54,19 +56,27 @@ class _Sum:
         return self._total.to(dtype)
 
 
-def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+def forward(operands: Operands, options: Options) -> Results:
     with _torch.without_autocast():
         operands = unpack(operands, options)
         scores = Scores(operands, options)
-        out, lse = (_Sum(t) for t in empty_results(meta_like(operands.q), operands.v))
-        for chunk in scores.chunks():
+        layouts = empty_results(operands._replace(q=meta_like(operands.q)))
+        out, lse, residual = _Sum(layouts.out), _Sum(layouts.lse), _Sum(layouts.lse)
+        has_residual = layouts.lse_residual is not None
+        for chunk in scores.positions.chunks():
             softmax = scores.softmax(chunk, scores.of_products(chunk))
             weights = scores.drop(chunk, softmax.weights)
             values = scores.weigh(weights, scores.v[..., chunk.columns, :])
             values = (values * (scores.gain / softmax.total)).masked_fill(softmax.is_empty, 0)
             out.add_rows(_ALL, values, chunk.rows)
             lse.add(softmax.lse().squeeze(-1), chunk.rows)
-        return out.total(operands.q.dtype), lse.total(scores.dtype)
+            if has_residual:
+                residual.add(softmax.lse_residual().squeeze(-1), chunk.rows)
+        return Results(
+            out.total(operands.q.dtype),
+            lse.total(scores.dtype),
+            residual.total(scores.dtype) if has_residual else None,
+        )
 
 
 def backward(
@@ -85,7 +95,7 @@ def backward(
         for name, (holder, channels) in zip("qkv", slots(operands, options), strict=True):
             if total := sums.get("qkv"[holder]):
                 targets[name] = partial(total.add_rows, channels)
-        for chunk in scores.chunks():
+        for chunk in scores.positions.chunks():
             _add_gradients(scores, chunk, upstream, targets)
         gradients = {name: sums[name].total(tensor.dtype) for name, tensor in tensors.items()}
         return tuple(gradients.get(name) for name in Operands._fields[: len(wanted)])
@@ -114,7 +124,12 @@ def _add_gradients(
     if "sinks" in add:
         add["sinks"](-(softmax.sink_weight / softmax.total * delta).sum((-1, -2)))
     if "alibi_slopes" in add:
-        add["alibi_slopes"](-(grad_scores * scores.distance(chunk).abs()).sum((-1, -2)))
+        by_row = -(grad_scores * scores.distance(chunk).abs()).sum(-1)
+        slopes, items = scores.operands.alibi_slopes, scores.slope_items(chunk)
+        if slopes is None or items is None:
+            add["alibi_slopes"](by_row.sum(-1))
+        else:
+            add["alibi_slopes"](by_row.new_zeros(slopes.shape).index_add(0, items, by_row.mT))
     if "bias" in add:
         add["bias"](grad_scores, *chunk.within(scores.operands.bias))
     if options.softcap:

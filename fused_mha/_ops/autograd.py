@@ -17,7 +17,7 @@ from .._backends import pytorch
 from .._problem import DIFFERENTIABLE, Gradients, Operands, Options, Upstream
 from . import opaque
 
-Forward = Callable[[Operands, Options], tuple[Tensor, Tensor]]
+Forward = Callable[[Operands, Options], Sequence[Any]]
 
 
 def needs_graph(tensors: Iterable[Tensor | None]) -> bool:
@@ -35,19 +35,23 @@ def _spread(values: Iterable[Tensor], places: Sequence[bool]) -> list[Tensor | N
 
 class FusedAttention(_torch.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, run: Forward, options: Options, *operands: Any) -> tuple[Tensor, Tensor]:
-        out, lse = run(Operands(*operands), options)
-        ctx.save_for_backward(out, lse, *operands)
+    def forward(ctx: Any, run: Forward, options: Options, *operands: Any) -> Sequence[Any]:
+        out, lse, residual = run(Operands(*operands), options)
+        ctx.save_for_backward(out, lse, residual, *operands)
+        if residual is not None:
+            ctx.mark_non_differentiable(residual)
         ctx.set_materialize_grads(False)
         ctx.options = options
-        return out, lse
+        return out, lse, residual
 
     @staticmethod
-    def backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None) -> tuple[Any, ...]:
-        out, lse, *operands = ctx.saved_tensors
+    def backward(
+        ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: None
+    ) -> tuple[Any, ...]:
+        out, lse, residual, *operands = ctx.saved_tensors
         if grad_out is None:
             grad_out = out.new_zeros(out.shape[-1]).expand_as(out)
-        upstream = Upstream(grad_out, grad_lse, out, lse)
+        upstream = Upstream(grad_out, grad_lse, out, lse, residual)
         is_plain = not torch.is_grad_enabled() and _torch.is_plain_eager((*upstream, *operands))
         run = _backends.backward if is_plain else opaque.backward
         wanted = list(ctx.needs_input_grad[2 : 2 + DIFFERENTIABLE])
@@ -81,21 +85,23 @@ class FusedAttentionGradient(_torch.SingleLevelFunction):  # type: ignore[misc]
             return tuple(_spread(pull_back(list(compress(cotangents, wanted))), needed))
 
 
-def eager_forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+def eager_forward(operands: Operands, options: Options) -> Sequence[Any]:
     if needs_graph(operands[:DIFFERENTIABLE]):
         return FusedAttention.apply(_backends.forward, options, *operands)
     return _backends.forward(operands, options)
 
 
-def _redispatch(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
+def _redispatch(operands: Operands, options: Options) -> Sequence[Any]:
     return _torch.call_from_function(opaque.FORWARD, *operands, *options)
 
 
-def _forward_kernel(*flat: Any) -> tuple[Tensor, Tensor]:
+def _forward_kernel(*flat: Any) -> Sequence[Any]:
     operands, options = opaque.forward_arguments(flat)
     if has_tangent(operands[:DIFFERENTIABLE]):
-        if operands.q_lengths is not None or operands.kv_lengths is not None:
-            # Lengths can be checked only below all transforms.
+        if any(
+            t is not None for t in (operands.q_lengths, operands.kv_lengths, operands.q_offsets)
+        ):
+            # These can be checked only below all transforms.
             opaque.FORWARD(*(t.detach() if isinstance(t, Tensor) else t for t in flat))
         return pytorch.forward(operands, options)
     if needs_graph(operands[:DIFFERENTIABLE]):

@@ -4,7 +4,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .. import _backends
 from .._problem import (
@@ -12,6 +11,7 @@ from .._problem import (
     Gradients,
     Operands,
     Options,
+    Results,
     Upstream,
     empty_like,
     empty_results,
@@ -20,7 +20,7 @@ from .._problem import (
 
 LIBRARY = torch.library.Library("fused_mha", "DEF")
 
-_UPSTREAM = "Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse"
+_UPSTREAM = "Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor? lse_residual"
 _OPERANDS = ", ".join(
     f"Tensor? {name}" if name in Operands._field_defaults else f"Tensor {name}"
     for name in Operands._fields
@@ -31,7 +31,7 @@ _OPTIONS = ", ".join(
 )
 _GRADIENTS = ", ".join(["Tensor"] * DIFFERENTIABLE)
 TAGS = (torch.Tag.pt2_compliant_tag,)
-LIBRARY.define(f"_forward({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor)", tags=TAGS)
+LIBRARY.define(f"_forward({_OPERANDS}, {_OPTIONS}) -> (Tensor, Tensor, Tensor)", tags=TAGS)
 LIBRARY.define(
     f"_backward({_UPSTREAM}, {_OPERANDS}, {_OPTIONS}, bool[] wanted) -> ({_GRADIENTS})", tags=TAGS
 )
@@ -39,8 +39,8 @@ FORWARD = torch.ops.fused_mha._forward.default
 BACKWARD = torch.ops.fused_mha._backward.default
 
 
-def forward(operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
-    return FORWARD(*operands, *options)
+def forward(operands: Operands, options: Options) -> Results:
+    return Results(*FORWARD(*operands, *options))
 
 
 def backward(
@@ -59,9 +59,8 @@ def backward_arguments(flat: Sequence[Any]) -> tuple[Upstream, Operands, Options
     return Upstream(*flat[:count]), *forward_arguments(flat[count:-1]), flat[-1]
 
 
-def _fake_forward(*flat: Any) -> tuple[Tensor, Tensor]:
-    operands = unpack(*forward_arguments(flat))
-    return empty_results(operands.q, operands.v)
+def _fake_forward(*flat: Any) -> Results:
+    return empty_results(unpack(*forward_arguments(flat)))
 
 
 def _fake_backward(*flat: Any) -> Gradients:
@@ -70,28 +69,48 @@ def _fake_backward(*flat: Any) -> Gradients:
     return tuple(empty_like(t) if want else None for t, want in zip(inputs, wanted, strict=True))
 
 
-def _vmap_rule(op: Callable[..., Any], may_broadcast: Sequence[bool]) -> Callable[..., Any]:
-    """Makes the mapped dimension the first batch dimension of every tensor."""
+def _vmap_rule(
+    op: Callable[..., Any], names: Sequence[str], shared: Sequence[str]
+) -> Callable[..., Any]:
+    """Makes the mapped dimension the first batch dimension. `shared` tensors may broadcast it."""
+
+    def one_by_one(size: int, in_dims: Sequence[Any], flat: Sequence[Any]) -> list[Any]:
+        dims = list(enumerate(in_dims[: len(names)]))
+        calls = [
+            op(
+                *(flat[i] if dim is None else flat[i].select(dim, n) for i, dim in dims),
+                *flat[len(names) :],
+            )
+            for n in range(size)
+        ]
+        return [None if each[0] is None else torch.stack(each) for each in zip(*calls, strict=True)]
 
     def rule(info: Any, in_dims: Sequence[Any], *flat: Any) -> tuple[Any, Any]:
-        arguments = list(flat)
-        for index, broadcasts in enumerate(may_broadcast):
-            tensor = flat[index]
-            if in_dims[index] is not None:
-                arguments[index] = tensor.movedim(in_dims[index], 0)
-            elif tensor is not None:
-                arguments[index] = tensor.expand(
-                    1 if broadcasts else info.batch_size, *tensor.shape
-                )
-        results = op(*arguments)
-        return results, tuple(None if result is None else 0 for result in results)
+        # Packed items have no batch dimension to add to, and bitmaps have none either.
+        if (
+            flat[names.index("q_offsets")] is not None
+            or in_dims[names.index("mask_bitmaps")] is not None
+        ):
+            results = one_by_one(info.batch_size, in_dims, flat)
+        else:
+            arguments = list(flat)
+            for index, (name, tensor) in enumerate(zip(names, flat, strict=False)):
+                if in_dims[index] is not None:
+                    arguments[index] = tensor.movedim(in_dims[index], 0)
+                elif tensor is not None and name != "mask_bitmaps":
+                    arguments[index] = tensor.expand(
+                        1 if name in shared else info.batch_size, *tensor.shape
+                    )
+            results = op(*arguments)
+        return tuple(results), tuple(None if result is None else 0 for result in results)
 
     return rule
 
 
 # In backward, each slice of a shared bias has a gradient of its own.
-_SHARED_IN_FORWARD = [name in ("bias", "mask") for name in Operands._fields]
-_SHARED_IN_BACKWARD = [name == "mask" for name in Upstream._fields + Operands._fields]
+_MASKS = ("mask", "mask_cells")
+_FORWARD_RULE = _vmap_rule(FORWARD, Operands._fields, (*_MASKS, "bias"))
+_BACKWARD_RULE = _vmap_rule(BACKWARD, Upstream._fields + Operands._fields, _MASKS)
 
 LIBRARY.impl(
     FORWARD, lambda *flat: _backends.forward(*forward_arguments(flat)), "CompositeExplicitAutograd"
@@ -103,5 +122,5 @@ LIBRARY.impl(
 )
 torch.library.register_fake(FORWARD, _fake_forward, lib=LIBRARY)
 torch.library.register_fake(BACKWARD, _fake_backward, lib=LIBRARY)
-torch.library.register_vmap(FORWARD, _vmap_rule(FORWARD, _SHARED_IN_FORWARD), lib=LIBRARY)
-torch.library.register_vmap(BACKWARD, _vmap_rule(BACKWARD, _SHARED_IN_BACKWARD), lib=LIBRARY)
+torch.library.register_vmap(FORWARD, _FORWARD_RULE, lib=LIBRARY)
+torch.library.register_vmap(BACKWARD, _BACKWARD_RULE, lib=LIBRARY)

@@ -91,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(report.table(timings, machine))
     report.write(timings, machine, arguments.output)
     print(f"Wrote results.md, results.json and results.png to {arguments.output}")
-    return int(any(timing.failure for timing in timings if not timing.is_peer))
+    return int(any((t.failure or "").startswith("wrong") for t in timings if not t.is_peer))
 
 
 if __name__ == "__main__":

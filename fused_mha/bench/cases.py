@@ -1,7 +1,8 @@
 """The problems that are timed: shapes from real models, by family."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,11 @@ class Case:
     causal: bool = False
     dtype: str = "bfloat16"
     operation: str = "attention"  # Or, on an interleaved projection, "qk", "valatt" or "fused".
+    pattern: str = ""  # See `patterns.py`.
+    window: int = 0  # The last so many keys are visible, or all if 0.
+    softcap: float = 0
+    dropout_p: float = 0
+    has_bias: bool = False  # `[1, H, Sq, Sk]`, and trained.
 
     def _shapes(self) -> Sequence[tuple[int, ...]]:
         if self.operation == "attention":
@@ -28,6 +34,7 @@ class Case:
                 (self.batch, self.queries, self.heads, self.head_size),
                 (self.batch, self.keys, self.kv_heads, self.head_size),
                 (self.batch, self.keys, self.kv_heads, self.value_size),
+                *[(1, self.heads, self.queries, self.keys)] * self.has_bias,
                 (self.batch, self.queries, self.heads, self.value_size),
             ]
         qkv, out = ((self.keys, self.batch, self.heads * n * self.head_size) for n in (3, 1))
@@ -44,20 +51,9 @@ class Case:
             for shape in self._shapes()
         ]
 
-    def flops(self, training: bool) -> float:
-        """Of the visible scores only. Training attention counts as 3.5 times its forward."""
-        pairs = self.queries * self.keys
-        if self.causal:
-            rows = min(self.queries, self.keys)
-            pairs = rows * self.keys - rows * (rows - 1) // 2
-        if self.operation in ("qk", "valatt"):
-            return 2.0 * self.batch * self.heads * pairs * self.head_size * (3 if training else 1)
-        forward = 2.0 * self.batch * self.heads * pairs * (self.head_size + self.value_size)
-        return forward * (3.5 if training else 1)
-
 
 def parse_case(
-    name: str, family: str, shape: str, causal: bool = False, dtype: str = "bfloat16"
+    name: str, family: str, shape: str, causal: bool = False, dtype: str = "bfloat16", **more: Any
 ) -> Case:
     """`shape` is `B,S,H,D`. The last three may be `a/b`: queries/keys, heads/kv heads, D/Dv."""
     fields = [field.strip().split("/") for field in shape.split(",")]
@@ -67,7 +63,7 @@ def parse_case(
     (batch, _), lengths, heads, sizes = ((int(f[0]), int(f[-1])) for f in fields)
     if heads[0] % heads[1]:
         raise ValueError(f"heads must be a multiple of key heads, got {heads[0]}/{heads[1]}")
-    return Case(name, family, batch, *lengths, *heads, *sizes, causal, dtype)
+    return Case(name, family, batch, *lengths, *heads, *sizes, causal, dtype, **more)
 
 
 CASES = (
@@ -78,10 +74,22 @@ CASES = (
     parse_case("bert_512", "dense", "64,512,16,64", dtype="float16"),
     parse_case("gemma_d256", "dense", "2,4096,16/8,256", causal=True),
     parse_case("mla_192_128", "dense", "1,4096,64,192/128", causal=True),
+    parse_case("bert_padded", "mask", "64,512,16,64", pattern="pad"),
+    parse_case("bert_padded_dropout", "mask", "64,512,16,64", pattern="pad", dropout_p=0.1),
+    parse_case("llama_left_padded", "mask", "8,2048,32/8,128", causal=True, pattern="leftpad"),
+    parse_case("llama_packed_docs", "mask", "2,8192,32/8,128", causal=True, pattern="docs"),
+    parse_case(
+        "gemma2_window_softcap", "mask", "1,8192,16/8,256", causal=True, window=4096, softcap=50
+    ),
+    parse_case("window_512", "mask", "2,8192,32/8,128", causal=True, window=512),
+    parse_case("t5_bias", "bias", "32,512,12,64", has_bias=True),
+    parse_case("t5_bias_padded", "bias", "32,512,12,64", pattern="pad", has_bias=True),
+    parse_case("triangle_384", "bias", "384,384,4,32", has_bias=True),
+    parse_case("swin_49", "bias", "4096,49,4,32", has_bias=True),
+    parse_case("pair_bias_2k", "bias", "4,2048,16,48", has_bias=True),
     *(
-        replace(
-            parse_case(f"{name}_{operation}", "interleaved", shape, dtype="float16"),
-            operation=operation,
+        parse_case(
+            f"{name}_{operation}", "interleaved", shape, dtype="float16", operation=operation
         )
         for name, shape in (
             ("bert_512", "32,512,16,64"),

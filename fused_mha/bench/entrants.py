@@ -12,9 +12,10 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .. import attention, scaled_dot_product_attention
+from .. import attention, prepare_mask, scaled_dot_product_attention
 from . import interleaved
 from .cases import Case
+from .patterns import Pattern
 
 Attend = Callable[..., Tensor]
 """Takes a case's inputs. For attention, they and the result are `[B, S, H, D]`."""
@@ -28,27 +29,56 @@ class Entrant:
     trains: bool = True
     needs_gpu: bool = False
     groups_heads: bool = True  # If not, it gets K and V with their heads repeated.
+    packs: bool = False  # It gets documents and left-padded items as `[total, H, D]`.
 
 
-def _heads_first(function: Callable[..., Any], **options: Any) -> Attend:
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return function(*(t.transpose(1, 2) for t in (q, k, v)), **options).transpose(1, 2)
+def _refuse(case: Case, *features: str) -> None:
+    if used := [feature for feature in features if getattr(case, feature)]:
+        raise NotImplementedError(f"it takes no {used[0].removeprefix('has_')}")
+
+
+def _heads_first(function: Callable[..., Any]) -> Attend:
+    def attend(q: Tensor, k: Tensor, v: Tensor, *bias: Tensor) -> Tensor:
+        return function(*(t.transpose(1, 2) for t in (q, k, v)), *bias).transpose(1, 2)
 
     return attend
 
 
 def _ours(case: Case, device: torch.device) -> Attend:
-    return partial(attention, causal=case.causal)
+    pattern = Pattern(case, device)
+    options: dict[str, Any] = {
+        "causal": case.causal,
+        "softcap": case.softcap,
+        "dropout_p": case.dropout_p,
+    }
+    if case.window:
+        options["window"] = (case.window - 1, 0)
+    if case.pattern == "pad":
+        options["kv_lengths"] = pattern.lengths
+    elif case.pattern:
+        options["mask"] = prepare_mask(pattern.rule, pattern.shape, device=device)
+    return lambda q, k, v, bias=None: attention(q, k, v, bias=bias, **options)
 
 
 def _sdpa(function: Callable[..., Tensor], case: Case, device: torch.device) -> Attend:
-    options: dict[str, Any] = {"enable_gqa": case.heads != case.kv_heads}
-    if case.causal and case.queries != case.keys:
+    """It has one argument for mask and bias, so a step includes making their sum."""
+    _refuse(case, "softcap")
+    options = {"enable_gqa": case.heads != case.kv_heads, "dropout_p": case.dropout_p}
+    mask = None
+    if case.pattern or case.window:
+        mask = Pattern(case, device).dense()
+    elif case.causal and case.queries != case.keys:
         bias = importlib.import_module("torch.nn.attention.bias")
-        options["attn_mask"] = bias.causal_lower_right(case.queries, case.keys)
+        mask = bias.causal_lower_right(case.queries, case.keys)
     else:
         options["is_causal"] = case.causal
-    return _heads_first(function, **options)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+        if bias is not None and mask is not None:
+            bias = torch.where(mask, bias, -torch.inf)
+        return function(q, k, v, mask if bias is None else bias, **options)
+
+    return _heads_first(attend)
 
 
 def _sdpa_backend(backend: SDPBackend, case: Case, device: torch.device) -> Attend:
@@ -56,20 +86,52 @@ def _sdpa_backend(backend: SDPBackend, case: Case, device: torch.device) -> Atte
 
 
 def _flex(mode: str | None, case: Case, device: torch.device) -> Attend:
+    _refuse(case, "dropout_p")
     flex = importlib.import_module("torch.nn.attention.flex_attention")
-    shift, block_mask = case.keys - case.queries, None
-    if case.causal:
-        block_mask = flex.create_block_mask(
-            lambda b, h, i, j: j <= i + shift, None, None, case.queries, case.keys, device=device
+    pattern, block_mask = Pattern(case, device), None
+    if pattern.hides:
+        sizes = pattern.shape[0], None, case.queries, case.keys
+        block_mask = flex.create_block_mask(pattern.rule, *sizes, device=device)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None = None) -> Tensor:
+        def change(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+            score = case.softcap * torch.tanh(score / case.softcap) if case.softcap else score
+            return score if bias is None else score + bias[0, h, i, j]
+
+        return flex.flex_attention(
+            q, k, v, change, block_mask, enable_gqa=case.heads != case.kv_heads
         )
+
     torch.compiler.reset()  # Past its limit of shapes, compile would run the slow eager form.
-    compiled = torch.compile(flex.flex_attention, mode=mode, dynamic=False)
-    return _heads_first(compiled, block_mask=block_mask, enable_gqa=case.heads != case.kv_heads)
+    return _heads_first(torch.compile(attend, mode=mode, dynamic=False))
+
+
+def _fa2_packed(case: Case, device: torch.device) -> Attend:
+    _refuse(case, "has_bias", "softcap")
+    if case.pattern not in ("leftpad", "docs"):
+        raise NotImplementedError("there is nothing to pack")
+    offsets = Pattern(case, device).packed()[1]
+    sizes = offsets, offsets, *[int(offsets.diff().max())] * 2
+    forward = torch.ops.aten._flash_attention_forward
+    return lambda q, k, v: forward(q, k, v, *sizes, case.dropout_p, case.causal, False)[0]
 
 
 def _fa3(module: str, pack_gqa: bool | None, case: Case, device: torch.device) -> Attend:
-    function = importlib.import_module(module).flash_attn_func
-    return partial(function, causal=case.causal, pack_gqa=pack_gqa)
+    _refuse(case, "has_bias", "dropout_p")
+    interface, pattern = importlib.import_module(module), Pattern(case, device)
+    sizes: tuple[Any, ...]
+    options: dict[str, Any] = {"causal": case.causal, "pack_gqa": pack_gqa, "softcap": case.softcap}
+    if case.window:
+        options["window_size"] = (case.window - 1, 0)
+    if not case.pattern:
+        return partial(interface.flash_attn_func, **options)
+    if case.pattern == "pad":
+        sizes = None, None, case.queries, case.keys
+        options["seqused_k"] = pattern.lengths
+    else:
+        offsets = pattern.packed()[1]
+        sizes = offsets, offsets, *[int(offsets.diff().max())] * 2
+    return lambda q, k, v: interface.flash_attn_varlen_func(q, k, v, *sizes, **options)
 
 
 def _on_views(prepare: Callable[..., Attend], case: Case, device: torch.device) -> Attend:
@@ -97,6 +159,7 @@ def _attention_entrants(autotune: bool) -> list[Entrant]:
         Entrant("SDPA", partial(_sdpa, F.scaled_dot_product_attention)),
         Entrant("cuDNN", partial(_sdpa_backend, SDPBackend.CUDNN_ATTENTION), needs_gpu=True),
         Entrant("FA2", partial(_sdpa_backend, SDPBackend.FLASH_ATTENTION), needs_gpu=True),
+        Entrant("FA2 packed", _fa2_packed, needs_gpu=True, packs=True),
         Entrant(
             "efficient",
             partial(_sdpa_backend, SDPBackend.EFFICIENT_ATTENTION),
@@ -113,7 +176,9 @@ def _attention_entrants(autotune: bool) -> list[Entrant]:
     for module, trains in (("flash_attn_interface", True), ("fa3_fwd_interface", False)):
         if importlib.util.find_spec(module):
             return entrants + [
-                Entrant(name, partial(_fa3, module, pack_gqa), trains=trains, needs_gpu=True)
-                for name, pack_gqa in (("FA3", False), ("FA3 packed", True))
+                Entrant(
+                    name, partial(_fa3, module, pack_gqa), trains=trains, needs_gpu=True, packs=True
+                )
+                for name, pack_gqa in (("FA3", False), ("FA3 grouped", True))
             ]
     return entrants

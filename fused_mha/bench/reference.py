@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .cases import Case
+from .patterns import Pattern
 
 _CHECKED_ROWS = 256
 # Relative to the result's norm. A right kernel is several times closer, and a wrong mask far off.
@@ -35,15 +36,22 @@ class Reference:
 class _Attention(Reference):
     """Takes evenly spread rows."""
 
-    def __init__(self, case: Case, q: Tensor, k: Tensor, v: Tensor, grad_out: Tensor) -> None:
+    def __init__(self, case: Case, q: Tensor, k: Tensor, v: Tensor, *rest: Tensor) -> None:
         super().__init__(case)
-        count = min(_CHECKED_ROWS, case.queries)
-        self._rows = torch.arange(count, device=q.device) * (case.queries - 1) // max(count - 1, 1)
+        *bias, grad_out = rest
+        pattern, count = Pattern(case, q.device), min(_CHECKED_ROWS, case.queries)
+        # Packed peers drop the padding rows.
+        first = case.keys - int(pattern.lengths[[0, -1]].min()) if case.pattern == "leftpad" else 0
+        steps = torch.arange(count, device=q.device)
+        self._rows = first + steps * (case.queries - first - 1) // max(count - 1, 1)
         queries = self.sample(q).requires_grad_()
         keys, values = (t[[0, -1], :, [0, -1]].double() for t in (k, v))
         scores = queries @ keys.mT * case.head_size**-0.5
-        last_key = self._rows[:, None] + case.keys - case.queries
-        hidden = (torch.arange(case.keys, device=q.device) > last_key) & case.causal
+        if case.softcap:
+            scores = case.softcap * torch.tanh(scores / case.softcap)
+        if bias:
+            scores = scores + bias[0][0, [0, -1]][:, self._rows]
+        hidden = ~pattern.dense(steps.new_tensor([0, case.batch - 1]), self._rows)[:, 0]
         out = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0) @ values
         self.expected = (out.detach(), *torch.autograd.grad(out, queries, self.sample(grad_out)))
 

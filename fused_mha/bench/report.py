@@ -61,7 +61,7 @@ def table(timings: Sequence[Timing], machine: str) -> str:
     cells = []
     for row in rows:
         case, mode, ours = row.first.case, row.first.mode, row.times.get(OURS)
-        rate = ours and case.flops(mode == "training") / ours / 1e6
+        rate = ours and row.first.flops / ours / 1e6
         times = [row.times.get(name) for name in entrants]
         cells.append([case.name, mode, *times, rate, row.best_peer, row.speed_up])
     headers = ["case", "mode", *entrants, "our TFLOP/s", "best peer", "speed-up"]

@@ -12,7 +12,7 @@ using Run = Status (*)(const AdapterParams&);
 
 class Adapter : public ::testing::TestWithParam<std::tuple<std::pair<int, Run>, bool, bool>> {};
 
-TEST_P(Adapter, AttendsToACacheInEitherLayout) {
+TEST_P(Adapter, AttendsToACacheThenWithABiasThenPacked) {
   const auto [entry, is_half, is_kv_bsnh] = GetParam();
   const int arch = entry.first ? entry.first : gpu_arch();
   Problem problem;
@@ -45,6 +45,27 @@ TEST_P(Adapter, AttendsToACacheInEitherLayout) {
   params.output = tensors.out.output().data;
   ASSERT_EQ(entry.second(params).message, "");
   tensors.expect_right(/*with_gradients=*/false);
+
+  params.is_attn_bias_batched = is_kv_bsnh;
+  tensors.bias.emplace(problem.dtype, is_kv_bsnh ? 3 : 1, 50, 9, 140).randomise();
+  params.attn_bias = tensors.bias->input().data;
+  ASSERT_EQ(entry.second(params).message, "");
+  tensors.expect_right(/*with_gradients=*/false);
+  if (!is_kv_bsnh) return;
+
+  problem.causal = Causal::kNone;
+  tensors.problem = problem;
+  params.causal = params.has_custom_right_padding = false;
+  const auto keys = tensors.k.packed(tensors.kv_lengths),
+             values = tensors.v.packed(tensors.kv_lengths);
+  const auto offsets = upload<int32_t>({0, 9, 18, 27, /* keys */ 0, 140, 144, 221});
+  params.key = keys.get();
+  params.value = values.get();
+  params.seqlen_k_ptr = nullptr;
+  params.seqstart_q_ptr = static_cast<int32_t*>(offsets.get());
+  params.seqstart_k_ptr = params.seqstart_q_ptr + 4;
+  ASSERT_EQ(entry.second(params).message, "");
+  tensors.expect_right(/*with_gradients=*/false);
 }
 
 constexpr std::pair<int, Run> kEntries[] = {
@@ -63,9 +84,8 @@ TEST(AdapterLimits, AreNamed) {
     return run_memory_efficient_attention(params);
   };
   static constexpr int32_t kAnything = 0;
-  EXPECT_EQ(status([](auto& p) { p.attn_bias = &kAnything; }).code, Status::Code::kUnsupported);
-  EXPECT_EQ(status([](auto& p) { p.seqstart_q_ptr = &kAnything; }).code,
-            Status::Code::kUnsupported);
+  EXPECT_EQ(status([](auto& p) { p.seqstart_k_ptr = &kAnything, p.is_kv_bsnh = false; }).message,
+            "packed keys need is_kv_bsnh");
   EXPECT_EQ(status([](auto& p) { p.has_custom_right_padding = true; }).code,
             Status::Code::kInvalidArgument);
   EXPECT_EQ(status([](auto& p) { p.kv_sequence_length = 1; }).message,

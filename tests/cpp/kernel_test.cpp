@@ -40,6 +40,10 @@ struct Call {
     params.grad_q = tensors.grad_q.output();
     params.grad_k = tensors.grad_k.output();
     params.grad_v = tensors.grad_v.output();
+    make_workspace();
+  }
+
+  void make_workspace() {
     params.workspace_size = workspace_bytes(params);
     workspace = poisoned_memory(params.workspace_size);
     params.workspace = workspace.get();
@@ -83,6 +87,28 @@ TEST_P(Kernels, AShardWithAWindow) {
   problem.query_position = 1000;
   problem.key_position = 1020;
   Call(problem).expect_right();
+}
+
+TEST_P(Kernels, AMaskAndATrainedBias) {
+  for (int keys : {203, 208}) {  // With unaligned and with aligned rows.
+    problem.keys = keys;
+    Call call(problem, {keys, 77});
+    Tensors& tensors = call.tensors;
+    for (int i = 0; i < problem.queries * keys; ++i)
+      tensors.mask.push_back(i % keys >= 128 ? i < 64 * keys : i % 7);
+    const auto mask = upload(tensors.mask);
+    const auto residual =
+        poisoned_memory(sizeof(float) * problem.batch * problem.heads * problem.queries);
+    tensors.bias.emplace(problem.dtype, 1, problem.heads, problem.queries, keys).randomise();
+    tensors.grad_bias.emplace(problem.dtype, 1, problem.heads, problem.queries, keys);
+    const ScoreStrides strides{0, 0, problem.queries * keys, keys, 1};
+    call.params.mask = {mask.get(), {0, 0, 0, keys, 1}};
+    call.params.bias = {tensors.bias->input().data, strides};
+    call.params.grad_bias = {tensors.grad_bias->output().data, strides};
+    call.params.lse_residual = static_cast<float*>(residual.get());
+    call.make_workspace();
+    call.expect_right();
+  }
 }
 
 TEST_P(Kernels, FewKeysSplitOverBlocks) {

@@ -12,6 +12,8 @@ namespace {
 constexpr int kArchs[] = {50, 53, 61, 70, 72, 75, 80, 86, 87, 89, 90, 100, 120};
 constexpr DType kDTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32};
 
+constexpr uint32_t kSeed = 0;
+
 Problem problem_of(int length, int head_size, int value_size) {
   Problem problem;
   problem.batch = 16;
@@ -22,25 +24,40 @@ Problem problem_of(int length, int head_size, int value_size) {
   return problem;
 }
 
-Plan planned(const Problem& problem, Direction direction, int arch) {
+Plan planned(const Params& params, Direction direction, int arch) {
   Plan plan;
-  const Status status = make_plan(problem, direction, {arch, 80}, plan);
+  const Status status = make_plan(params, direction, {arch, 80}, plan);
   EXPECT_TRUE(status.ok()) << "SM " << arch << ": " << status.message;
   return plan;
+}
+
+Params with_trained_bias(const Problem& problem) {
+  alignas(16) static float anything;
+  const ScoreStrides strides{0, 0, problem.queries * problem.keys, problem.keys, 1};
+  Params params{problem};
+  params.bias = {&anything, strides};
+  params.grad_bias = {&anything, strides};
+  return params;
 }
 
 TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
   std::set<std::string> used;
   for (int arch : kArchs) {
     for (DType dtype : kDTypes) {
-      for (auto [head_size, value_size] : {std::pair(1, 64), {65, 8}, {192, 128}, {8, 256}}) {
-        for (int length : {100, 6144}) {
+      for (auto [head_size, value_size] :
+           {std::pair(32, 5), {1, 64}, {65, 8}, {192, 128}, {8, 256}}) {
+        for (int length : {104, 6144}) {
           Problem problem = problem_of(length, head_size, value_size);
           problem.dtype = dtype;
-          for (int route = 0; route < 3; ++route) {
-            problem.deterministic = route == 2;
-            const Direction direction = route == 0 ? Direction::kForward : Direction::kBackward;
-            for (const Launch& launch : planned(problem, direction, arch).launches) {
+          for (int route = 0; route < 15; ++route) {
+            problem.deterministic = route % 3 == 2;
+            const Direction direction = route % 3 == 0 ? Direction::kForward : Direction::kBackward;
+            Params params =
+                route / 3 == 1 || route / 3 == 4 ? with_trained_bias(problem) : Params{problem};
+            params.problem.dropout_p = route / 3 == 2 ? 0.1 : 0;
+            params.problem.softcap = route / 3 >= 3 ? 30 : 0;
+            params.seeds.data = &kSeed;
+            for (const Launch& launch : planned(params, direction, arch).launches) {
               const Kernel& kernel = *launch.kernel;
               used.insert(kernel.name);
               EXPECT_LE(kernel.code.shared_bytes, shared_memory_limit(arch)) << kernel.name;
@@ -60,7 +77,7 @@ TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
 
 TEST(Plan, SharedMemoryDecidesBetweenKernelsOfOneFamily) {
   const auto name = [](int arch) {
-    return planned(problem_of(4096, 128, 128), Direction::kBackward, arch)
+    return planned({problem_of(4096, 128, 128)}, Direction::kBackward, arch)
         .launches.at(0)
         .kernel->name;
   };
@@ -75,7 +92,7 @@ TEST(Plan, ForwardCanDoWithoutAWorkspace) {
   problem.causal = Causal::kBottomRight;
   problem.forward_without_workspace = true;
   for (int arch : kArchs)
-    EXPECT_EQ(planned(problem, Direction::kForward, arch).workspace_bytes, 0u);
+    EXPECT_EQ(planned({problem}, Direction::kForward, arch).workspace_bytes, 0u);
 }
 
 TEST(Plan, FewKeyTilesAreSplitOverTheGpu) {
@@ -83,7 +100,19 @@ TEST(Plan, FewKeyTilesAreSplitOverTheGpu) {
   problem.batch = problem.kv_heads = 1;
   problem.keys = 77;
   for (int arch : kArchs) {
-    EXPECT_GT(planned(problem, Direction::kBackward, arch).launches.at(0).partition.splits, 8);
+    EXPECT_GT(planned({problem}, Direction::kBackward, arch).launches.at(0).partition.splits, 8);
+  }
+}
+
+TEST(Plan, ASharedBiasNeedsNothingAsLargeAsAllScores) {
+  Problem problem = problem_of(2048, 64, 64);
+  for (int arch : kArchs) {
+    for (bool deterministic : {false, true}) {
+      problem.deterministic = deterministic;
+      const size_t score_bytes = 2 * problem.batch * problem.heads * problem.queries * problem.keys;
+      EXPECT_LT(planned(with_trained_bias(problem), Direction::kBackward, arch).workspace_bytes,
+                score_bytes / 8);
+    }
   }
 }
 
@@ -92,12 +121,13 @@ TEST(Plan, NamesWhatIsWrong) {
     Problem problem = problem_of(8, 8, 8);
     change(problem);
     Plan plan;
-    return make_plan(problem, Direction::kForward, {arch, 80}, plan).message;
+    return make_plan({problem}, Direction::kForward, {arch, 80}, plan).message;
   };
   EXPECT_EQ(message([](Problem& p) { p.keys = -1; }), "keys is negative");
   EXPECT_EQ(message([](Problem& p) { p.kv_heads = 3; }), "heads is not a multiple of kv_heads");
   EXPECT_EQ(message([](Problem& p) { p.window_left = -2; }), "a window side is below -1");
   EXPECT_EQ(message([](Problem& p) { p.scale = NAN; }), "scale is not finite");
+  EXPECT_EQ(message([](Problem& p) { p.dropout_p = 0.5; }), "dropout needs seeds");
   EXPECT_EQ(message([](Problem& p) { p.dtype = DType(7); }), "dtype is not a DType");
   EXPECT_EQ(message([](Problem& p) { p.value_size = 257; }), "kernels take head sizes up to 256");
   EXPECT_EQ(message([](Problem& p) { p.batch = p.outer = INT64_MAX; }),

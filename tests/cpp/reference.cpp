@@ -4,6 +4,7 @@
 #include <gtest/gtest.h>
 
 #include <algorithm>
+#include <cfloat>
 #include <cmath>
 #include <numeric>
 #include <random>
@@ -74,6 +75,17 @@ void Tensor::randomise(const std::vector<int32_t>& lengths) {
   });
 }
 
+std::shared_ptr<void> Tensor::packed(const std::vector<int32_t>& lengths) const {
+  const size_t row = strides_.row * (dtype_ == DType::kFloat32 ? 4 : 2);
+  const auto memory = poisoned_memory(row * std::accumulate(lengths.begin(), lengths.end(), 0));
+  char* to = static_cast<char*>(memory.get());
+  for (int item = 0; item < batch_; to += row * lengths[item++]) {
+    cudaMemcpy(to, static_cast<char*>(memory_.get()) + item * rows_ * row, row * lengths[item],
+               cudaMemcpyDeviceToDevice);
+  }
+  return memory;
+}
+
 void Tensor::download() {
   with_element(dtype_, [&](auto element) {
     std::vector<decltype(element)> stored(values_.size());
@@ -105,6 +117,8 @@ void Tensors::expect_right(bool with_gradients) {
   const Problem& p = problem;
   Tensor exact_out = out, exact_q = grad_q, exact_k = grad_k, exact_v = grad_v;
   for (Tensor* sum : {&exact_out, &exact_q, &exact_k, &exact_v}) sum->clear();
+  std::optional<Tensor> exact_bias = grad_bias;
+  if (exact_bias) exact_bias->clear();
   const auto dot = [](const double* a, const double* b, int size) {
     return std::inner_product(a, a + size, b, 0.0);
   };
@@ -124,9 +138,11 @@ void Tensors::expect_right(bool with_gradients) {
 
     std::vector<double> weights;
     for (int j = first; j < end; ++j) {
-      weights.push_back(std::exp(p.scale * dot(&q.at(b, i, h, 0), &k.at(b, j, g, 0), p.head_size)));
+      const double score = p.scale * dot(&q.at(b, i, h, 0), &k.at(b, j, g, 0), p.head_size) +
+                           (bias ? bias->at(b % bias->batch(), h, i, j) : 0);
+      weights.push_back(mask.empty() || mask[i * p.keys + j] ? std::exp(score) : 0);
     }
-    const double total = std::accumulate(weights.begin(), weights.end(), 0.0);
+    const double total = std::accumulate(weights.begin(), weights.end(), DBL_MIN);
     for (int j = first; j < end; ++j) {
       add(&exact_out.at(b, i, h, 0), weights[j - first] / total, &v.at(b, j, g, 0), p.value_size);
     }
@@ -135,6 +151,7 @@ void Tensors::expect_right(bool with_gradients) {
     for (int j = first; with_gradients && j < end; ++j) {
       const double probability = weights[j - first] / total;
       const double slope = probability * (dot(upstream, &v.at(b, j, g, 0), p.value_size) - delta);
+      if (exact_bias) exact_bias->at(b % bias->batch(), h, i, j) += slope;
       add(&exact_v.at(b, j, g, 0), probability, upstream, p.value_size);
       add(&exact_q.at(b, i, h, 0), slope * p.scale, &k.at(b, j, g, 0), p.head_size);
       add(&exact_k.at(b, j, g, 0), slope * p.scale, &q.at(b, i, h, 0), p.head_size);
@@ -143,6 +160,7 @@ void Tensors::expect_right(bool with_gradients) {
 
   expect_close("out", out, exact_out, p.dtype);
   if (!with_gradients) return;
+  if (exact_bias) expect_close("grad_bias", *grad_bias, *exact_bias, p.dtype);
   expect_close("grad_q", grad_q, exact_q, p.dtype);
   expect_close("grad_k", grad_k, exact_k, p.dtype);
   expect_close("grad_v", grad_v, exact_v, p.dtype);

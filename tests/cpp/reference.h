@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "fused_mha/attention.h"
@@ -37,11 +38,14 @@ class Tensor {
   /// Fills each item up to its length, if there are lengths.
   void randomise(const std::vector<int32_t>& lengths = {});
   void download();
+  /// Moves the first `lengths[item]` rows of each item together on the device.
+  std::shared_ptr<void> packed(const std::vector<int32_t>& lengths) const;
 
   double& at(int item, int row, int head, int channel) {
     return values_[item * strides_.batch + row * strides_.row + head * strides_.head + channel];
   }
   const std::vector<double>& values() const { return values_; }
+  int batch() const { return batch_; }
   void clear() { values_.assign(values_.size(), 0); }
 
   Input input() const { return {memory_.get(), strides_}; }
@@ -70,6 +74,8 @@ struct Tensors {
   Problem problem;
   std::vector<int32_t> kv_lengths;
   Tensor q, k, v, out, grad_out, grad_q, grad_k, grad_v;
+  std::optional<Tensor> bias, grad_bias;  ///< `[1 or batch, head, query, key]`
+  std::vector<uint8_t> mask;              ///< Empty, or `[query, key]`.
 };
 
 }  // namespace fused_mha::testing

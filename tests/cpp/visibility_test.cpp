@@ -12,6 +12,14 @@ bool sees(const Visibility& v, int i, int j) {
   return i < v.rows && j < v.columns && i + v.lower <= j && j <= i + v.upper;
 }
 
+Visibility first_item(const Problem& problem, Indices q_lengths = {}, Indices kv_lengths = {}) {
+  Params params{problem};
+  params.q_lengths = q_lengths;
+  params.kv_lengths = kv_lengths;
+  const Sequences sequences(params);
+  return sequences.visibility(sequences.queries.extent(0).length, sequences.keys.extent(0).length);
+}
+
 std::vector<Visibility> small_visibilities() {
   std::vector<Visibility> all;
   for (int rows = 0; rows <= 9; ++rows) {
@@ -63,13 +71,13 @@ TEST(Sequences, ShiftFollowsTheLengthsThatAreGiven) {
   problem.causal = Causal::kBottomRight;
   const int32_t two = 2;
   const int64_t four = 4;
-  const Lengths short_q{&two, false}, short_kv{&four, true};
-  EXPECT_EQ(Sequences(problem).visibility(0).upper, 4);
-  EXPECT_EQ(Sequences(problem, short_q).visibility(0).upper, 8);
-  EXPECT_EQ(Sequences(problem, short_q, short_kv).visibility(0).upper, 2);
-  EXPECT_EQ(Sequences(problem, {}, short_kv).visibility(0).upper, 0);
+  const Indices short_q{&two, false}, short_kv{&four, true};
+  EXPECT_EQ(first_item(problem).upper, 4);
+  EXPECT_EQ(first_item(problem, short_q).upper, 8);
+  EXPECT_EQ(first_item(problem, short_q, short_kv).upper, 2);
+  EXPECT_EQ(first_item(problem, {}, short_kv).upper, 0);
   problem.causal = Causal::kTopLeft;
-  EXPECT_EQ(Sequences(problem, short_q).visibility(0).upper, 0);
+  EXPECT_EQ(first_item(problem, short_q).upper, 0);
 }
 
 TEST(Sequences, AShardSeesWhatItWouldInTheWholeSequence) {
@@ -79,7 +87,7 @@ TEST(Sequences, AShardSeesWhatItWouldInTheWholeSequence) {
   problem.window_left = 5;
   problem.query_position = 16;
   problem.key_position = 12;
-  const Visibility shard = Sequences(problem).visibility(0), whole{99, 99, -5, 0};
+  const Visibility shard = first_item(problem), whole{99, 99, -5, 0};
   for (int i = 0; i < 8; ++i) {
     for (int j = 0; j < 8; ++j) EXPECT_EQ(sees(shard, i, j), sees(whole, 16 + i, 12 + j));
   }
@@ -91,7 +99,7 @@ TEST(Sequences, HugeWindowsAndBadLengthsDoNotOverflow) {
   problem.keys = kMaxLength;
   problem.window_left = problem.window_right = INT64_MAX;
   const int64_t too_long = INT64_MAX;
-  const Span seen = Sequences(problem, {}, {&too_long, true}).visibility(0).seen_by_any(0);
+  const Span seen = first_item(problem, {}, {&too_long, true}).seen_by_any(0);
   EXPECT_EQ(seen.begin, 0);
   EXPECT_EQ(seen.end, kMaxLength);
 }

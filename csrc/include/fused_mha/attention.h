@@ -26,7 +26,7 @@ struct [[nodiscard]] Status {
   explicit operator bool() const { return ok(); }
 };
 
-/// Sizes and options: all that decides which kernels run.
+/// Sizes and options.
 struct Problem {
   DType dtype = DType::kFloat16;
   int arch = 0;  ///< Compute capability to plan for, as 90; 0 means the device's own.
@@ -39,8 +39,14 @@ struct Problem {
   int64_t kv_heads = 0;
   int64_t head_size = 0;
   int64_t value_size = 0;
+  /// With offsets, the rows of all items together; `queries` and `keys` then bound each item's.
+  /// Forward also takes 0 for unknown, and then leaves alone what follows the last item.
+  int64_t packed_queries = 0;
+  int64_t packed_keys = 0;
 
   float scale = 1.0f;
+  float softcap = 0;  ///< 0 turns it off.
+  double dropout_p = 0;
   Causal causal = Causal::kNone;
   int64_t window_left = -1;  ///< -1 leaves a side open.
   int64_t window_right = -1;
@@ -48,7 +54,7 @@ struct Problem {
   int64_t key_position = 0;
 
   bool deterministic = false;  ///< Makes backward bitwise repeatable; forward always is.
-  /// Forward then needs no workspace, but may balance uneven work less well.
+  /// Forward then needs no workspace. It may balance and skip work less well, and takes no `mask`.
   bool forward_without_workspace = false;
 };
 
@@ -72,23 +78,98 @@ using Input = View<const void*>;
 /// Takes any strides and alignment.
 using Output = View<void*>;
 
-/// One length per item, on the device. Lengths need `outer == 1`.
-struct Lengths {
+/// Strides of an `[outer, batch, head, query, key]` tensor, in elements. 0 broadcasts.
+struct ScoreStrides {
+  int64_t outer = 0;
+  int64_t batch = 0;
+  int64_t head = 0;
+  int64_t query = 0;
+  int64_t key = 0;
+};
+
+/// Is fastest with adjacent keys, and an address and other strides that are multiples of 16 bytes.
+struct Bias {
+  const void* data = nullptr;
+  ScoreStrides strides;
+  bool is_float32 = false;  ///< Or else of the problem's dtype.
+};
+
+/// Has the bias's type, and is summed along its strides of 0. The bias must broadcast there too,
+/// and that must not be along keys.
+struct BiasGradient {
+  void* data = nullptr;
+  ScoreStrides strides;
+};
+
+/// Integers of 1, 2, 4 or 8 bytes. Zero hides.
+struct Mask {
+  const void* data = nullptr;
+  ScoreStrides strides;
+  int element_bytes = 1;
+};
+
+/// A mask that was analysed before, as cells of 64 queries x 64 keys.
+///
+/// A cell is `kEmpty`, `kFull`, or 1 plus the index of its bitmap. A bitmap is 128 words with
+/// queries as rows, and then 128 with keys as rows. Row `16a + 8b + c` and column `8d + 2e + f` are
+/// bit `16b + 2d + f` of word `32a + 4c + e`, which is how a warp holds them.
+struct TileMap {
+  static constexpr int kCellSize = 64;
+  static constexpr int32_t kEmpty = 0, kFull = -1;
+
+  const int32_t* cells = nullptr;
+  ScoreStrides strides;
+  const uint32_t* bitmaps = nullptr;
+};
+
+/// Adjacent integers on the device.
+struct Indices {
   const void* data = nullptr;
   bool is_int64 = false;
 };
 
+/// Adjacent values for each item, one per head or per row.
+template <class T>
+struct PerItem {
+  const T* data = nullptr;
+  int64_t item_stride = 0;
+};
+
+/// Pairs of random words on the device. Each serves so many items in turn, or all if that is 0.
+struct Seeds {
+  const uint32_t* data = nullptr;
+  int64_t items_each = 0;
+};
+
+/// Everything is optional but `q`, `k`, `v` and `out`, and what backward is said to require.
 struct Params {
   Problem problem;
 
   Input q, k, v;
-  Lengths q_lengths, kv_lengths;
-  Output out;            ///< Backward reads it, under the rule for an `Input`.
-  float* lse = nullptr;  ///< `[item, head, query]`, contiguous. Only backward requires it.
+  Output out;  ///< Backward reads it, under the rule for an `Input`.
+  /// `[item, head, query]`, or `[head, packed query]`, contiguous. Backward requires it.
+  float* lse = nullptr;
+  /// Likewise: what rounding took from `lse`. Backward requires it with a bias or slopes.
+  float* lse_residual = nullptr;
 
-  Input grad_out;
-  const float* grad_lse = nullptr;  ///< Optional, laid out as `lse`.
+  /// One per item. The two batch dimensions of the inputs must then have the strides of one.
+  Indices q_lengths, kv_lengths;
+  /// Both or neither: each item's first row, from 0, and then the end of the last. They need
+  /// `outer == 1`, and take the place of batch strides.
+  Indices q_offsets, kv_offsets;
+
+  Mask mask;
+  TileMap tile_map;  ///< In place of `mask`.
+  PerItem<int64_t> q_segment_ids, kv_segment_ids;
+  Bias bias;
+  PerItem<float> alibi_slopes, sinks;
+  Seeds seeds;  ///< Dropout requires them.
+
+  Input grad_out;  ///< Backward requires these four.
   Output grad_q, grad_k, grad_v;
+  const float* grad_lse = nullptr;  ///< Laid out as `lse`.
+  BiasGradient grad_bias;
+  float* grad_sinks = nullptr;  ///< `[item, head]`, contiguous.
 
   void* workspace = nullptr;  ///< Aligned to 16 bytes; its contents do not matter.
   size_t workspace_size = 0;
@@ -99,7 +180,8 @@ struct Params {
 /// Whether this build has kernels for a compute capability, such as 86, and a dtype.
 Status is_supported(int sm, DType dtype);
 
-/// Depends on `problem` and `device` alone. It is 0 if the call would fail, and that then says why.
+/// Of the addresses, it depends only on which are null and on the bias's alignment. It is 0 if the
+/// call would fail, and that then says why.
 size_t workspace_bytes(const Params& params, Direction direction);
 
 /// Enough for either direction.

@@ -33,7 +33,7 @@ struct Params {
 /// The elements of its last dimension are adjacent.
 struct Input {
   const void* data = nullptr;
-  /// Of the first two dimensions, in elements, unless the tensor is dense.
+  /// Of the first two dimensions, in elements and not negative, unless the tensor is dense.
   std::optional<std::array<int64_t, 2>> strides;
 };
 

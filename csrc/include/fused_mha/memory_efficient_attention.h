@@ -17,19 +17,21 @@ struct MemoryEfficientAttentionParams {
   int32_t max_sequence_length = 0;  ///< The rows that K and V have room for.
   int32_t qk_head_size = 0;
   int32_t v_head_size = 0;
-  bool causal = false;  ///< The last query lines up with the last key.
-  bool is_attn_bias_batched = false;
+  bool causal = false;                ///< The last query lines up with the last key.
+  bool is_attn_bias_batched = false;  ///< The bias is `[B, N, S, L]`, or else `[1, N, S, L]`.
   float scale = 1.0f;
 
-  const int32_t* seqstart_q_ptr = nullptr;  ///< Packed offsets are unsupported.
+  /// Optional, both or neither: `B + 1` offsets into packed rows, on the device. The two lengths
+  /// above then bound each item's.
+  const int32_t* seqstart_q_ptr = nullptr;
   const int32_t* seqstart_k_ptr = nullptr;
   const int32_t* seqlen_k_ptr = nullptr;  ///< Optional: the valid keys of each item, on the device.
-  bool has_custom_right_padding = false;  ///< Requires `seqlen_k_ptr`.
+  bool has_custom_right_padding = false;  ///< Requires `seqlen_k_ptr`, and ignores offsets.
 
   const void* query = nullptr;  ///< `[B, S, N, qk_head_size]`
   const void* key = nullptr;
   const void* value = nullptr;
-  const void* attn_bias = nullptr;  ///< A bias is unsupported.
+  const void* attn_bias = nullptr;  ///< Optional, of the queries' type.
   void* output = nullptr;           ///< `[B, S, N, v_head_size]`
   void* workspace = nullptr;        ///< Not used.
   cudaStream_t stream = nullptr;

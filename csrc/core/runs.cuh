@@ -33,6 +33,15 @@ CUTLASS_DEVICE float2 widen(uint32_t pair) {
   }
 }
 
+template <class Element>
+CUTLASS_DEVICE float load_as_float(const Element* address) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return __ldg(address);
+  } else {
+    return widen<Element>(__ldg(reinterpret_cast<const uint16_t*>(address))).x;
+  }
+}
+
 /// Stores a run of `Element`s, widened if `Stored` is another type.
 template <class Element, class Stored>
 CUTLASS_DEVICE void store_run(uint4 run, Stored* to) {

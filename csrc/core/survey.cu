@@ -1,0 +1,207 @@
+#include <cub/warp/warp_reduce.cuh>
+
+#include "core/launch.cuh"
+#include "core/runs.cuh"
+#include "core/survey.h"
+
+namespace fused_mha {
+namespace {
+
+constexpr int kThreads = 256, kWarps = kThreads / 32;
+constexpr int kStripThreads = 1024;
+
+/// A tensor over the scores, of which a warp reads one cell at a time.
+struct Source {
+  const void* data;
+  ScoreStrides strides;
+  int queries, keys;
+  Cells cells;
+
+  /// Calls `use(row, early, late)` with two elements of each row, 32 keys apart, and returns the
+  /// number of rows that may differ. Past the last key, the last one stands in.
+  template <class T, class Load, class Use>
+  CUTLASS_DEVICE int read(int index, Load load, Use use) const {
+    int at[kDimensions];
+    unroll<kDimensions>([&](int i) {
+      at[kKey - i] = index % cells.sizes[kKey - i];
+      index /= cells.sizes[kKey - i];
+    });
+    const T* const corner = static_cast<const T*>(data) +
+                            head_offset(strides, at[kOuter], at[kBatch], at[kHead]) +
+                            at[kQuery] * kCell * strides.query;
+    const int key = at[kKey] * kCell + lane_index();
+    const T *early = corner + min(key, keys - 1) * strides.key,
+            *late = corner + min(key + 32, keys - 1) * strides.key;
+    const int rows = strides.query == 0 ? 1 : min(queries - at[kQuery] * kCell, kCell);
+
+    constexpr int kRowsAtOnce = 16;
+    int row = 0;
+    const auto take = [&](auto count) {
+      decltype(load(early)) values[count][2];
+      unroll<count>([&](int i) {
+        values[i][0] = load(early);
+        values[i][1] = load(late);
+        early += strides.query;
+        late += strides.query;
+      });
+      unroll<count>([&](int i) { use(row++, values[i][0], values[i][1]); });
+    };
+    while (row + kRowsAtOnce <= rows) take(cute::Int<kRowsAtOnce>{});
+    while (row < rows) take(cute::_1{});
+    return rows;
+  }
+};
+
+template <class T>
+__global__ void __launch_bounds__(kThreads) pack_mask_kernel(Source mask, uint32_t* bitmaps) {
+  __shared__ uint2 all_rows[kWarps][kCell];
+  uint2* const rows = all_rows[threadIdx.x / 32];
+  const int index = blockIdx.x * kWarps + threadIdx.x / 32;
+  if (index >= mask.cells.count()) return;
+
+  uint32_t any = 0, all = ~0u;
+  const int count = mask.read<T>(
+      index, [](const T* address) { return __ldg(address); },
+      [&](int row, T early, T late) {
+        const uint2 bits{__ballot_sync(kWholeWarp, early != 0),
+                         __ballot_sync(kWholeWarp, late != 0)};
+        any |= bits.x | bits.y;
+        all &= bits.x & bits.y;
+        if (lane_index() == 0) rows[row] = bits;
+      });
+  const int cell = any == 0 ? TileMap::kEmpty : all == ~0u ? TileMap::kFull : index + 1;
+  if (lane_index() == 0) mask.cells.data[index] = cell;
+  if (cell <= 0) return;
+
+  __syncwarp();
+  const auto row_bits = [&](int row) {
+    return reinterpret_cast<const uint64_t*>(rows)[min(row, count - 1)];
+  };
+  uint32_t* const words = bitmaps + int64_t{index} * (2 * kBitmapWords) + lane_index();
+  uint32_t by_query[kCell / kWarpRows] = {}, by_key[kCell / kWarpRows] = {};
+  unroll<kCell / 8>([&](int eighth) {
+    const int block = eighth / 2, half = eighth % 2 * 16;
+    const uint64_t own = row_bits(8 * eighth + lane_row(0)) >> 2 * quad_lane();
+    unroll<kCell / 8>(
+        [&](int i) { by_query[block] |= (uint32_t(own >> 8 * i) & 3) << (half + 2 * i); });
+    unroll<2>([&](int odd) {
+      const uint64_t other = row_bits(8 * eighth + 2 * quad_lane() + odd) >> lane_row(0);
+      unroll<kCell / 8>([&](int i) {
+        by_key[i / 2] |= (uint32_t(other >> 8 * i) & 1) << (i % 2 * 16 + 2 * eighth + odd);
+      });
+    });
+  });
+  unroll<kCell / kWarpRows>([&](int block) {
+    words[32 * block] = by_query[block];
+    words[kBitmapWords + 32 * block] = by_key[block];
+  });
+}
+
+/// A block takes one row of cells.
+///
+/// Models also hide keys by the lowest float32 or bfloat16. That is a number, but its weight is 0
+/// beside any ordinary entry. So with `skips_floor`, such cells are empty if each row has one.
+template <class T>
+__global__ void __launch_bounds__(kStripThreads) survey_bias_kernel(Source bias, bool skips_floor) {
+  constexpr float kFloor = -1e38f, kOrdinary = -1e30f;
+  constexpr int kOther = 1, kAllFloor = 2;
+  __shared__ unsigned long long rows_without_ordinary;
+  if (threadIdx.x == 0) rows_without_ordinary = ~0ull;
+  __syncthreads();
+
+  const int count = bias.cells.sizes[kKey], first = blockIdx.x * count;
+  for (int cell = threadIdx.x / 32; cell < count; cell += blockDim.x / 32) {
+    bool is_zero = true, is_floor = true, is_hidden = true;
+    uint64_t ordinary = 0;
+    const int rows = bias.read<T>(
+        first + cell, [](const T* address) { return load_as_float(address); },
+        [&](int row, float early, float late) {
+          is_zero &= early == 0 && late == 0;
+          is_floor &= early <= kFloor && late <= kFloor;
+          is_hidden &= early == -INFINITY && late == -INFINITY;
+          ordinary |= uint64_t{__any_sync(kWholeWarp, fmaxf(early, late) > kOrdinary) != 0} << row;
+        });
+    const int state = __all_sync(kWholeWarp, is_hidden)  ? TileMap::kEmpty
+                      : __all_sync(kWholeWarp, is_floor) ? kAllFloor
+                      : __all_sync(kWholeWarp, is_zero)  ? TileMap::kFull
+                                                         : kOther;
+    if (lane_index() == 0) {
+      bias.cells.data[first + cell] = state;
+      atomicAnd(&rows_without_ordinary, ~ordinary & ~0ull >> (kCell - rows));
+    }
+  }
+  __syncthreads();
+  for (int cell = threadIdx.x; cell < count; cell += blockDim.x) {
+    int& state = bias.cells.data[first + cell];
+    if (state == kAllFloor)
+      state = skips_floor && rows_without_ordinary == 0 ? TileMap::kEmpty : kOther;
+  }
+}
+
+struct Ids {
+  PerItem<int64_t> ids;
+  int size;
+  Ranges ranges;
+};
+
+__global__ void __launch_bounds__(kThreads) segment_ranges_kernel(Ids queries, Ids keys) {
+  const auto [ids, size, ranges] = blockIdx.y ? keys : queries;
+  const int index = blockIdx.x * kWarps + threadIdx.x / 32, item = index / ranges.each,
+            cell = index % ranges.each;
+  if (item >= ranges.items) return;
+  const auto id = [&, ids = ids, size = size](int lane) {
+    return of_item(ids, item)[min(cell * kCell + lane, size - 1)];
+  };
+  const auto widen = [](longlong2 a, longlong2 b) {
+    return longlong2{min(a.x, b.x), max(a.y, b.y)};
+  };
+  const long long early = id(lane_index()), late = id(lane_index() + 32);
+  using Reduce = cub::WarpReduce<longlong2>;
+  __shared__ Reduce::TempStorage storage[kWarps];
+  const longlong2 range =
+      Reduce(storage[threadIdx.x / 32]).Reduce(widen({early, early}, {late, late}), widen);
+  if (lane_index() == 0) ranges.at(item, cell) = range;
+}
+
+/// Whether any key is hidden in a way that the survey of the bias does not see.
+bool hides_otherwise(const Params& params) {
+  const Problem& problem = params.problem;
+  return problem.causal != Causal::kNone || problem.window_left >= 0 || problem.window_right >= 0 ||
+         params.kv_lengths.data || params.mask.data || params.tile_map.cells ||
+         params.q_segment_ids.data;
+}
+
+}  // namespace
+
+cudaError_t make_survey(const Params& params, const Survey& survey) {
+  const int queries = static_cast<int>(params.problem.queries),
+            keys = static_cast<int>(params.problem.keys);
+  cudaError_t error = cudaSuccess;
+  if (survey.mask.data) {
+    const int bytes = params.mask.element_bytes;
+    const auto kernel = bytes == 1   ? pack_mask_kernel<uint8_t>
+                        : bytes == 2 ? pack_mask_kernel<uint16_t>
+                        : bytes == 4 ? pack_mask_kernel<uint32_t>
+                                     : pack_mask_kernel<unsigned long long>;
+    error = launch(
+        kernel, cutlass::ceil_div(static_cast<int>(survey.mask.count()), kWarps), kThreads, params,
+        Source{params.mask.data, params.mask.strides, queries, keys, survey.mask}, survey.bitmaps);
+  }
+  if (!error && survey.bias.data) {
+    const DType dtype = params.bias.is_float32 ? DType::kFloat32 : params.problem.dtype;
+    const int cells = survey.bias.sizes[kKey];
+    error = launch(for_dtype(dtype, [](auto x) { return &survey_bias_kernel<decltype(x)>; }),
+                   survey.bias.count() / cells, 32 * std::min(cells, kStripThreads / 32), params,
+                   Source{params.bias.data, params.bias.strides, queries, keys, survey.bias},
+                   !hides_otherwise(params));
+  }
+  if (!error && survey.q_segments.data) {
+    const Ranges &q = survey.q_segments, &kv = survey.kv_segments;
+    const int blocks = cutlass::ceil_div(std::max(q.items * q.each, kv.items * kv.each), kWarps);
+    error = launch(segment_ranges_kernel, dim3(blocks, 2), kThreads, params,
+                   Ids{params.q_segment_ids, queries, q}, Ids{params.kv_segment_ids, keys, kv});
+  }
+  return error;
+}
+
+}  // namespace fused_mha

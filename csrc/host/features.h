@@ -1,0 +1,104 @@
+// What a call asks for besides plain attention. It follows from which addresses are null.
+#pragma once
+
+#include <array>
+
+#include "core/bias_scheduler.h"
+#include "host/kernel.h"
+
+namespace fused_mha {
+
+using PerDimension = std::array<int64_t, kDimensions>;
+
+inline PerDimension score_sizes(const Problem& problem) {
+  return {problem.outer, problem.batch, problem.heads, problem.queries, problem.keys};
+}
+
+/// The sizes of a tensor over the scores, with 1 where it broadcasts.
+inline PerDimension own_sizes(const Problem& problem, const ScoreStrides& s) {
+  const PerDimension strides{s.outer, s.batch, s.head, s.query, s.key};
+  PerDimension sizes = score_sizes(problem);
+  for (int d = 0; d < kDimensions; ++d) sizes[d] = strides[d] ? sizes[d] : 1;
+  return sizes;
+}
+
+inline double volume(const PerDimension& sizes) {
+  return 1.0 * sizes[kOuter] * sizes[kBatch] * sizes[kHead] * sizes[kQuery] * sizes[kKey];
+}
+
+/// A larger cap changes no score that float32 could exponentiate.
+inline bool has_softcap(const Problem& problem) {
+  return problem.softcap > 0 && problem.softcap < 1e30f;
+}
+
+inline bool has_sum(const Params& params) { return params.bias.data || params.alibi_slopes.data; }
+
+/// Whether TMA can load the bias.
+inline bool bias_has_aligned_rows(const Params& params) {
+  const ScoreStrides& s = params.bias.strides;
+  const PerDimension sizes = score_sizes(params.problem),
+                     strides{s.outer, s.batch, s.head, s.query};
+  const int bytes = params.bias.is_float32 ? 4 : element_bytes(params.problem.dtype);
+  for (int d = 0; d < kKey; ++d) {
+    if (sizes[d] > 1 && (strides[d] < 0 || strides[d] * bytes % kRunBytes != 0)) return false;
+  }
+  return params.bias.data && reinterpret_cast<uintptr_t>(params.bias.data) % kRunBytes == 0 &&
+         s.key == 1;
+}
+
+/// The members of a work item of `Pass::kDbias` must share one staged tile.
+inline bool can_stage_bias(const Params& params, Pass pass) {
+  const bool sums_queries =
+      pass == Pass::kDbias && params.grad_bias.strides.query == 0 && params.problem.queries > 1;
+  return bias_has_aligned_rows(params) && !sums_queries;
+}
+
+/// The narrowest that takes the call.
+inline Variant variant_for(const Params& params, Pass pass) {
+  const bool adds = params.bias.data, drops = params.problem.dropout_p > 0,
+             caps = has_softcap(params.problem);
+  if (adds + drops + caps > 1 || params.alibi_slopes.data || params.q_segment_ids.data)
+    return Variant::kAny;
+  if (adds) return can_stage_bias(params, pass) ? Variant::kBias : Variant::kAny;
+  return drops ? Variant::kDropout : caps ? Variant::kSoftcap : Variant::kPlain;
+}
+
+inline bool is_packed(const Params& params) { return params.q_offsets.data; }
+
+inline bool is_ragged(const Params& params) {
+  return is_packed(params) || params.q_lengths.data || params.kv_lengths.data;
+}
+
+/// Whether a pass numbers its work by slots of packed rows, and not as if all items were the
+/// longest.
+inline bool packs_slots(const Params& params, Pass pass) {
+  const Problem& problem = params.problem;
+  return is_packed(params) &&
+         (pass != Pass::kOut || (problem.packed_queries > 0 && !problem.forward_without_workspace));
+}
+
+inline bool is_banded(const Problem& problem) {
+  return problem.causal != Causal::kNone || problem.window_left >= 0 || problem.window_right >= 0;
+}
+
+inline bool has_tile_map(const Params& params) { return params.mask.data || params.tile_map.cells; }
+
+/// A bias that all heads share is usually a mask, and is worth a look for cells to skip. Any other
+/// is only if the look costs little beside the attention.
+inline bool surveys_bias(const Params& params) {
+  const Problem& problem = params.problem;
+  if (!params.bias.data || problem.forward_without_workspace || is_packed(params)) return false;
+  constexpr double kManyScores = 1 << 29, kManyUses = 16;
+  const PerDimension own = own_sizes(problem, params.bias.strides);
+  const double scores = volume(score_sizes(problem));
+  return own[kHead] == 1 || (scores >= kManyScores && scores >= kManyUses * volume(own));
+}
+
+inline bool has_lists(const Params& params) {
+  return has_tile_map(params) || params.q_segment_ids.data || surveys_bias(params);
+}
+
+/// Whether the lengths of work items are known only on the GPU.
+inline bool depends_on_data(const Params& params) { return is_ragged(params) || has_lists(params); }
+
+}  // namespace fused_mha

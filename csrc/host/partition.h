@@ -1,0 +1,26 @@
+// Estimates of a kernel's work, and the cuts that follow from them.
+#pragma once
+
+#include "host/features.h"
+#include "host/plan.h"
+
+namespace fused_mha {
+
+int blocks_by_registers(const Kernel& kernel);
+int resident_blocks(const Kernel& kernel, DeviceFacts device);
+
+/// Ranks sm90 forward kernels of one head size.
+double forward_cost(const Params& params, const Kernel& kernel, DeviceFacts device);
+
+/// Whether one pass for dQ, dK and dV beats two.
+bool should_add_grad_q(const Params& params, const Kernel& kernel);
+
+/// Its tables have no addresses yet. With `is_ordered`, it is to get an `order`.
+Partition make_partition(const Params& params, const Kernel& kernel, DeviceFacts device,
+                         bool& is_ordered);
+
+/// For a gradient with these sizes.
+BiasPartition make_bias_partition(const Problem& problem, const PerDimension& sizes,
+                                  const Kernel& kernel, DeviceFacts device);
+
+}  // namespace fused_mha

@@ -1,0 +1,42 @@
+// Checks the addresses of a call's tensors, and describes them to each family of kernels.
+#pragma once
+
+#include "portable/arguments.h"
+#include "sm90/arguments.h"
+
+namespace fused_mha {
+
+/// The sizes of q, k, v or out, and of its gradient.
+struct Shape {
+  int64_t rows, heads, channels;
+  bool is_ragged;
+};
+
+class Tensors {
+ public:
+  const Params params;  ///< With the batch strides of packed tensors set to 0.
+  const Shape q, k, v, out;
+
+  explicit Tensors(const Params& params);
+
+  Status check(Direction direction) const;
+
+  Destination destination(const Output& view, Shape shape) const;
+  Destination destination(const BiasGradient& gradient) const;
+
+  /// A kernel loads `rows x channels` at a time.
+  Status map(const Input& view, Shape shape, int rows, int channels, sm90::TensorMap& to) const;
+  Status map(const Input& view, Shape shape, int rows, int channels, portable::Source& to) const;
+  Status map_bias(int queries, sm90::TensorMap& to) const;
+  Status map_bias(int, portable::Source&) const { return {}; }
+
+ private:
+  bool has_aligned_rows(const void* data, const Strides& strides, Shape shape,
+                        int element_bytes) const;
+  Status check_input(const char* name, const Input& view, Shape shape) const;
+  int bias_bytes() const {
+    return params.bias.is_float32 ? 4 : element_bytes(params.problem.dtype);
+  }
+};
+
+}  // namespace fused_mha

@@ -1,0 +1,143 @@
+"""Turns operands into the addresses and strides of the C++ `Params`."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from .._problem import Operands, Options, without_repeats
+from . import layout
+from .plan import _C, Gpu, c_problem
+
+# Below this, reading a bias with unaligned rows in place is cheaper than copying it.
+_USES_THAT_REPAY_A_COPY = 4
+
+
+class Call:
+    """The `params` of one launch. It keeps the temporaries behind them alive.
+
+    It also takes meta tensors, and then serves to make a plan.
+
+    Attributes:
+        copies: The names of the tensors that the kernels could not address as they were.
+    """
+
+    def __init__(self, operands: Operands, options: Options, gpu: Gpu, *others: Tensor) -> None:
+        """`others` are further tensors that are laid out like `q`."""
+        q = operands.q
+        self._operands, self._gpu, self._batch = operands, gpu, q.shape[:-3]
+        self._temporaries: list[Tensor] = []
+        self._afterwards: list[Callable[[], object]] = []
+        self.copies: list[str] = []
+        self._has_lengths = operands.q_lengths is not None or operands.kv_lengths is not None
+        self._split = 0
+        if len(self._batch) > 1:
+            over_scores = (operands.bias, operands.mask, operands.mask_cells)
+            self._split = layout.choose_split(
+                (q, operands.k, operands.v, *others),
+                [self._spread(t) for t in over_scores if t is not None],
+            )
+        self.params = _C.Params(c_problem(operands, options, gpu.arch, self._split), q.get_device())
+        if any(operand is not None for operand in operands[3:]):
+            self._set_options()
+
+    def pointer(self, temporary: Tensor | None) -> int:
+        if temporary is None:
+            return 0
+        self._temporaries.append(temporary)
+        return layout.pointer(temporary)
+
+    def _note_copy(self, name: str, copy: Tensor) -> Tensor:
+        self.copies.append(name)
+        self._temporaries.append(copy)
+        return copy
+
+    def input(self, name: str, tensor: Tensor) -> layout.Address:
+        address = layout.input_address(tensor, self._split)
+        if address and not (self._has_lengths and self._split and not layout.address(tensor, 0)):
+            return address
+        return self.input(
+            name, self._note_copy(name, layout.addressable_like(tensor).copy_(tensor))
+        )
+
+    def output(self, name: str, tensor: Tensor) -> layout.Address:
+        self._temporaries.append(tensor)  # Even an unwanted result is written.
+        if address := layout.address(tensor, self._split):
+            return address
+        staged = self._note_copy(name, layout.addressable_like(tensor))
+        self._afterwards.append(lambda: tensor.copy_(staged))
+        return self.output(name, staged)
+
+    def finish(self) -> None:
+        for step in self._afterwards:
+            step()
+
+    def _spread(self, tensor: Tensor) -> Tensor:
+        return tensor.expand(*self._batch, *tensor.shape[-3:])
+
+    def _over_scores(self, name: str, tensor: Tensor) -> layout.Address:
+        if address := layout.address(self._spread(tensor), self._split):
+            return address
+        own = without_repeats(tensor)
+        shape = layout.mergeable_shape(own.shape, self._batch, self._split)
+        return self._over_scores(name, self._note_copy(name, own.new_empty(shape).copy_(own)))
+
+    def _bias(self, bias: Tensor) -> layout.Address:
+        own = without_repeats(bias)
+        if min(own.shape[-2:]) > 1 and not layout.has_aligned_rows(own):
+            q, k = self._operands.q, self._operands.k
+            uses = math.prod(q.shape[:-1]) * k.shape[-3] / max(own.numel(), 1)
+            is_staged = self._gpu.arch == 90 and q.itemsize == 2
+            if own.stride(-1) != 1 or (is_staged and uses >= _USES_THAT_REPAY_A_COPY):
+                bias = self._note_copy("bias", layout.addressable_like(own).copy_(own))
+        return self._over_scores("bias", bias)
+
+    def _per_item(self, values: Tensor, dtype: torch.dtype) -> tuple[int, int]:
+        size = values.shape[-1]
+        is_shared = values.numel() == size
+        if not is_shared and self._operands.q_offsets is None:
+            values = values.expand(*self._batch, size)
+        return self.pointer(values.to(dtype).contiguous()), 0 if is_shared else size
+
+    def _set_options(self) -> None:
+        operands, params = self._operands, self.params
+        for name in ("q_lengths", "kv_lengths", "q_offsets", "kv_offsets"):
+            if (indices := getattr(operands, name)) is not None:
+                indices = indices.contiguous().to(operands.q.device, non_blocking=True)
+                getattr(params, f"set_{name}")(self.pointer(indices), indices.dtype == torch.int64)
+        for name, dtype in (
+            ("alibi_slopes", torch.float32),
+            ("sinks", torch.float32),
+            ("q_segment_ids", torch.int64),
+            ("kv_segment_ids", torch.int64),
+        ):
+            if (values := getattr(operands, name)) is not None:
+                getattr(params, f"set_{name}")(*self._per_item(values, dtype))
+        if (bias := operands.bias) is not None:
+            params.set_bias(self._bias(bias), bias.dtype == torch.float32)
+        if (mask := operands.mask) is not None:
+            params.set_mask(self._over_scores("mask", mask), mask.itemsize)
+        if operands.mask_cells is not None and operands.mask_bitmaps is not None:
+            bitmaps = self.pointer(operands.mask_bitmaps.contiguous())
+            params.set_tile_map(self._over_scores("mask", operands.mask_cells), bitmaps)
+        if (seed := operands.seed) is not None:
+            items_each = math.prod(self._batch[seed.dim() - 1 :]) if seed.dim() > 1 else 0
+            params.set_seeds(self.pointer(seed.contiguous()), items_each)
+
+    def ask_for_bias_gradient(self, gradient: Tensor) -> None:
+        """Has the kernels fill `gradient`, which has the bias's shape."""
+        target = gradient
+        shape = layout.mergeable_shape(gradient.shape, self._batch, self._split)
+        if not layout.address(self._spread(gradient), self._split):
+            target = self._note_copy("the gradient of bias", gradient.new_empty(shape))
+            self._afterwards.append(lambda: gradient.copy_(target.sum_to_size(gradient.shape)))
+        self.params.set_grad_bias(self._over_scores("", target))
+
+    def ask_for_sink_gradient(self, gradient: Tensor) -> None:
+        """Likewise. The kernels sum it only within each item."""
+        offsets = self._operands.q_offsets
+        items = self._batch if offsets is None else (len(offsets) - 1,)
+        each = gradient.new_empty((*items, gradient.shape[-1]), dtype=torch.float32)
+        self.params.set_grad_sinks(self.pointer(each))
+        self._afterwards.append(lambda: gradient.copy_(each.sum_to_size(gradient.shape)))

@@ -1,0 +1,162 @@
+"""Masks that are analysed once, for many calls."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _tile_map, _torch
+from ._arguments import check_mask_dtype, require_integer, require_tensor
+from ._problem import without_repeats
+from ._tile_map import CELL
+
+Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+# A rule's int64 intermediates take 8 bytes for each score of a chunk.
+_CHUNK_SCORES = 2**24
+_FORMAT = 1
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class PreparedMask:
+    """What `prepare_mask` returns, to be passed as `mask`.
+
+    Attributes:
+        shape: That of the mask, which broadcasts to `[..., H, Sq, Sk]`.
+    """
+
+    cells: Tensor
+    bitmaps: Tensor
+    shape: tuple[int, ...]
+    format: int = _FORMAT  # Saved along with a mask, for later releases to read.
+
+    @property
+    def device(self) -> torch.device:
+        return self.cells.device
+
+    def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PreparedMask":
+        """The same mask on `device`."""
+        cells, bitmaps = (
+            t.to(device=device, non_blocking=non_blocking) for t in (self.cells, self.bitmaps)
+        )
+        return PreparedMask(cells, bitmaps, self.shape)
+
+    def __repr__(self) -> str:
+        text = f"PreparedMask(shape={list(self.shape)}, device='{self.device}'"
+        if not self.cells.numel() or not _torch.has_values(self.cells):
+            return text + ")"
+        tests = self.cells == _tile_map.EMPTY, self.cells > 0, self.cells == _tile_map.FULL
+        empty, partial, full = (test.float().mean().item() for test in tests)
+        return f"{text}, tiles: {empty:.1%} empty, {partial:.1%} partial, {full:.1%} full)"
+
+
+_torch.register_container(
+    PreparedMask,
+    lambda mask: ({"cells": mask.cells, "bitmaps": mask.bitmaps}, [mask.format, *mask.shape]),
+    lambda tensors, numbers: PreparedMask(tensors[0], tensors[1], tuple(numbers[1:]), numbers[0]),
+)
+
+
+def _checked_shape(shape: Any) -> tuple[int, ...]:
+    if not isinstance(shape, (tuple, list)):
+        raise TypeError(f"shape must be (B, H, Sq, Sk), got {type(shape).__name__}")
+    sizes = tuple(require_integer("each size in shape", size) for size in shape)
+    if len(sizes) != 4 or min(sizes) < 0:
+        raise ValueError(f"shape must be (B, H, Sq, Sk), with 1 to broadcast, got {sizes}")
+    return sizes
+
+
+def _rule_reader(rule: Rule, heads: int) -> Callable[..., Tensor]:
+    """Like FlexAttention, calls the rule as if on single indices."""
+    for dims in ((None, None, None, 0), (None, None, 0, None), (0, 0, None, None)):
+        rule = torch.vmap(rule, dims)
+
+    def read(units: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        result = rule(units // heads, units % heads, rows, columns)
+        check_mask_dtype("a rule's result", result)
+        if result.dim() != 3:
+            raise ValueError(f"a rule must return one value, got {list(result.shape[3:])}")
+        return result
+
+    return read
+
+
+def _dense_reader(mask: Tensor) -> Callable[..., Tensor]:
+    def read(units: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        *leading, i, j = (
+            t.to(mask.device) for t in (*torch.unravel_index(units, mask.shape[:-2]), rows, columns)
+        )
+        return mask[(*(index[:, None, None] for index in leading), i[:, None], j)]
+
+    return read
+
+
+def _prepare(
+    read: Callable[..., Tensor], shape: Sequence[int], device: torch.device
+) -> PreparedMask:
+    sizes = (math.prod(shape[:-2]), *shape[-2:])
+    grid = [-(-size // CELL) for size in shape[-2:]]
+    cells = torch.empty(sizes[0], *grid, dtype=torch.int32, device=device)
+    # A bitmap to spare keeps the tensor from being empty.
+    bitmaps = [cells.new_zeros(1, *_tile_map.BITMAP_SHAPE)]
+    count = 1
+
+    budget = _CHUNK_SCORES // CELL**2
+    across = max(min(grid[1], budget), 1)
+    down = max(min(grid[0], budget // across), 1)
+    steps = (budget // (across * down), down * CELL, across * CELL)
+    for unit, row, column in itertools.product(*map(range, (0, 0, 0), sizes, steps)):
+        indices = (
+            torch.arange(start, min(start + step, size), device=device)
+            for start, step, size in zip((unit, row, column), steps, sizes, strict=True)
+        )
+        part, new = _tile_map.analyse(read(*indices).to(device) != 0, count)
+        cells[unit:, row // CELL :, column // CELL :][tuple(map(slice, part.shape))] = part
+        bitmaps.append(new)
+        count += len(new)
+    return PreparedMask(cells.view(*shape[:-2], *grid), torch.cat(bitmaps), tuple(shape))
+
+
+def prepare_mask(
+    mask: Tensor | Rule,
+    shape: Sequence[int] | None = None,
+    *,
+    device: torch.device | str | None = None,
+) -> PreparedMask:
+    """Analyses a mask once, so that calls need not. It may wait for the GPU.
+
+    Args:
+        mask: A bool or integer tensor, as `attention` takes; or a rule `(b, h, i, j)` like
+            FlexAttention's `mask_mod`, which says whether query `i` sees key `j`. A rule is
+            evaluated in pieces, and never exists as a whole.
+        shape: For a rule, `(B, H, Sq, Sk)`, with 1 where it is the same throughout.
+        device: Where the result lies, and a rule's indices. By default, that of the tensor, or
+            PyTorch's default device.
+
+    Example:
+        >>> prepare_mask(lambda b, h, i, j: j <= i, (1, 1, 256, 256))
+        PreparedMask(shape=[1, 1, 256, 256], device='cpu', tiles: 37.5% empty, 25.0% partial, 37.5% full)
+    """  # noqa: E501
+    if callable(mask):
+        if shape is None:
+            raise ValueError("a rule needs shape=(B, H, Sq, Sk)")
+        shape = _checked_shape(shape)
+        device = torch.get_default_device() if device is None else torch.device(device)
+        return _prepare(_rule_reader(mask, shape[1]), shape, device)
+
+    require_tensor("mask", mask)
+    check_mask_dtype("mask", mask)
+    if shape is not None:
+        shape = _checked_shape(shape)
+        if mask.dim() > 4 or any(
+            a not in (1, b) for a, b in zip(mask.shape[::-1], shape[::-1], strict=False)
+        ):
+            raise ValueError(f"mask must broadcast to shape {list(shape)}, got {list(mask.shape)}")
+    mask = mask[(None,) * (3 - mask.dim())]
+    own = without_repeats(mask)
+    prepared = _prepare(_dense_reader(own), own.shape, torch.device(device or mask.device))
+    return PreparedMask(prepared.cells, prepared.bitmaps, tuple(mask.shape))
