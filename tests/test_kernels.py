@@ -34,6 +34,8 @@ def test_random_problems(sizes, repeatable, has_extras, data):
     torch.manual_seed(data.draw(st.integers(0, 1000)))
     queries, keys = data.draw(LENGTHS), data.draw(LENGTHS)
     batch, heads = pick((2,), (1,), (5,)), pick((2, 2), (1, 1), (6, 2), (5, 1))
+    if queries * keys > 2**21:  # Spares the oracle's memory.
+        batch = (min(batch[0], 2),)
     sizes = [size - pick(0, 0, 8, 35) for size in sizes]
     dtype = pick(torch.float16, torch.bfloat16, torch.float16, torch.float32)
     q, k, v = make_qkv("cuda", dtype, batch, queries, keys, *heads, *sizes)

@@ -81,6 +81,10 @@ function(add_kernels library)
       add_kernel_source(${library} kernels_sm${family} "${architectures}" "${generated}/${name}.cu")
       if(folder STREQUAL portable AND NOT name MATCHES "^sm80_out_(64|128)(_lean)?$")
         set_source_files_properties("${generated}/${name}.cu" PROPERTIES COMPILE_OPTIONS ${frugal})
+      elseif(name STREQUAL sm80_out_64)
+        # On SM 80 it spills without this.
+        set_source_files_properties("${generated}/${name}.cu" PROPERTIES COMPILE_OPTIONS
+                                    -Xptxas=--register-usage-level=3)
       elseif(name MATCHES "^sm90_dbias_.*_bias$")
         # These spill at -O2 as well.
         set_source_files_properties("${generated}/${name}.cu" PROPERTIES COMPILE_OPTIONS -Xptxas=-O1)

@@ -169,9 +169,20 @@ struct Gemms {
   static constexpr int kBBytes = sizeof(typename Direct::B::Tile);
 };
 
+/// Before SM 90, shared memory holds fewer blocks with stages, so each may have more registers.
+#if __CUDA_ARCH__ < 900
+constexpr bool kHoldsFewerBlocks = true;
+#else
+constexpr bool kHoldsFewerBlocks = false;
+#endif
+
+constexpr int resident_blocks(Tiling tiling) {
+  return kHoldsFewerBlocks && tiling.stages > 1 ? tiling.blocks * 2 / 3 : tiling.blocks;
+}
+
 /// The blocks of one item and head are neighbours, so that they share operands in L2.
 template <class Both>
-__global__ void __launch_bounds__(Both::Direct::kThreads, Both::kTiling.blocks)
+__global__ void __launch_bounds__(Both::Direct::kThreads, resident_blocks(Both::kTiling))
     gemm_kernel(const Arguments arguments) {
   extern __shared__ __align__(128) char shared[];
   int block, head;
