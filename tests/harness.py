@@ -163,7 +163,7 @@ def check(q, k, v, *, function=ours, grad_out=None, lse_gradient=True, reference
     # A score's gradient is P * (dO . v - dO . O): exactly 0 for a lone key, but not once rounded.
     dot_size = (grad_out * exact["out"]).abs().sum(-1).mT
     terms = evaluate(oracle.attention, exact_arguments, torch.zeros_like(grad_out), dot_size)
-    of_scores = {"grad_q", "grad_k", "grad_bias"} & set(terms)
+    of_scores = {"grad_q", "grad_k", "grad_bias", "grad_sinks"} & set(terms)
     cancelling = {n: terms[n].abs().max() for n in of_scores if terms[n].numel()}
 
     if options.get("q_lengths") is not None:

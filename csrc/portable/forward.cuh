@@ -48,10 +48,11 @@ struct Forward {
     if (kIsCrowded && threadIdx.x % 32 == 0) shared.full[warp] = full;
 
     TileWalk walk = work.walk;
-    const auto step = [&] { return scoring.masks.step<kColumns>(work, walk); };
+    Step place{};
     if (!walk.done()) {
       feed.template settle<kHeadSize>(kMain, shared.q);
-      feed.open({kMain, kMain, step()});
+      place = scoring.masks.step<kColumns>(work, walk);
+      feed.open({kMain, kMain, place});
     }
 
     WarpSums<kOwnRows, kValueSize> output;
@@ -60,7 +61,7 @@ struct Forward {
     unroll<kBlocks>([&](int block) { softmax[block].begin_empty(); });
 
     while (!walk.done()) {
-      const Phase keys{kMain, kMain, step()}, values{kValue, kNone, step()};
+      const Phase keys{kMain, kMain, place}, values{kValue, kNone, place};
 
       WarpSums<kOwnRows, kColumns> scores;
       set_zero(scores);
@@ -70,20 +71,39 @@ struct Forward {
       });
 
       cute::array<Operand<Stored, kColumns>, kBlocks> weights;
-      unroll<kBlocks>([&](int block) {
-        ScoreTile<Element, Owner::kQueries, kColumns, kVariant> tile(scoring, work, step(), 0,
+      const Span own_full = kIsCrowded ? shared.full[warp] : full;
+      const auto score = [&](int block) {
+        ScoreTile<Element, Owner::kQueries, kColumns, kVariant> tile(scoring, work, place, 0,
                                                                      own_row + block * kWarpRows);
-        tile.prepare(kIsCrowded ? shared.full[warp] : full);
+        tile.prepare(own_full);
         tile.apply(scores[block], [] {});
-        softmax[block].weigh_next(scores[block], weights[block], output[block], scale);
-        tile.drop(weights[block]);
+        return tile;
+      };
+      // One rare branch for all blocks keeps the plain loop short.
+      if (kVariant == Variant::kPlain &&
+          __builtin_expect(place.is(Step::kHides) || is_partial(place.column(), kColumns, own_full),
+                           0)) {
+        unroll<kBlocks>(score);
+      }
+      unroll<kBlocks>([&](int block) {
+        const auto weigh = [&] {
+          softmax[block].weigh_next(scores[block], weights[block], output[block], scale);
+        };
+        if constexpr (kVariant == Variant::kPlain) {
+          weigh();
+        } else {
+          const auto tile = score(block);
+          weigh();
+          tile.drop(weights[block]);
+        }
         if constexpr (!Arch::kChains) {
           share(weights[block], shared.weights, own_row + block * kWarpRows, 0);
         }
       });
 
       walk.advance(kColumns);
-      const Phase following = walk.done() ? Phase{} : Phase{kMain, kMain, step()};
+      if (!walk.done()) place = scoring.masks.step<kColumns>(work, walk);
+      const Phase following = walk.done() ? Phase{} : Phase{kMain, kMain, place};
       feed.template run<kValueSize, true>(values, following, [&](int chunk, const auto& slot) {
         const auto add = [&](const auto& left) {
           Arch::template multiply<kColumns, kChunk>(left, slot.streamed.transposed_from(0), output,
