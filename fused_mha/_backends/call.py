@@ -10,7 +10,7 @@ from .._problem import Operands, Options, without_repeats
 from . import layout
 from .plan import _C, Gpu, c_problem
 
-# Below this, reading a bias with unaligned rows in place is cheaper than copying it.
+# A bias with unaligned rows is copied only if so many heads and items share it: an estimate.
 _USES_THAT_REPAY_A_COPY = 4
 
 
