@@ -154,8 +154,12 @@ void bind_attention(py::module_& module) {
            })
       .def("set_grad_bias",
            [](Params& params, const Tensor& to) { params.grad_bias = view<BiasGradient>(to); })
-      .def("set_grad_sinks",
-           [](Params& params, uintptr_t to) { params.grad_sinks = pointer<float>(to); })
+      .def("set_row_gradients",
+           [](Params& params, uintptr_t row_bias, uintptr_t alibi_slopes, uintptr_t sinks) {
+             params.grad_row_bias = pointer<float>(row_bias);
+             params.grad_alibi_slopes = pointer<float>(alibi_slopes);
+             params.grad_sinks = pointer<float>(sinks);
+           })
       .def("plan", &describe_plan)
       .def("workspace_bytes_if_built", &workspace_bytes_if_built)
       .def("forward", &run<forward>)

@@ -106,7 +106,7 @@ def explain(
         return Explanation("pytorch", f"this build has no {missing[0].kernel}")
 
     reason = "its kernels take this dtype, these sizes and these options"
-    if obstacle := cuda.gradient_obstacle(operands, wanted) or backward.obstacle:
+    if obstacle := backward.obstacle:
         reason, backward = f"backward takes the PyTorch path, since {obstacle}", Plan(obstacle)
 
     later = [

@@ -47,7 +47,7 @@ def test_short_sequences_do_without_float32_sums():
 def test_deterministic_backward_adds_nothing_out_of_order():
     with deterministic():
         kernels = [launch.kernel for launch in explain(*meta_qkv(), arch=90).backward]
-    assert kernels == ["sm90_dkdv_128", "sm90_dq_128"]
+    assert kernels == ["sm90_dq_128", "sm90_dkdv_128"]
 
 
 @needs_kernels
@@ -74,7 +74,7 @@ def test_every_option_runs_on_kernels(arch, size, half):
     bias, heads = (torch.empty(n, device="meta", requires_grad=True) for n in (8192, 32))
     options = {
         "bias": bias,
-        "alibi_slopes": heads.detach(),
+        "alibi_slopes": heads,
         "sinks": heads,
         "mask": ids[0],
         "segment_ids": ids,
@@ -82,9 +82,7 @@ def test_every_option_runs_on_kernels(arch, size, half):
     plan = explain(*meta_qkv(half, size=size), softcap=30, dropout_p=0.1, arch=arch, **options)
     assert plan.backend != "pytorch"
     assert "dbias" in plan.backward[-1].kernel
-    plan = explain(*meta_qkv(half, size=size), alibi_slopes=heads, arch=arch)
-    assert plan.backward == ()
-    assert "gradient of alibi_slopes" in plan.reason
+    assert explain(*meta_qkv(half, size=size), bias=heads[:, None, None], arch=arch).backward
 
 
 @needs_kernels

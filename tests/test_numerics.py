@@ -1,5 +1,6 @@
 """Scores of any size or sign, and the accuracy of float32."""
 
+import oracle
 import pytest
 import torch
 from harness import check, evaluate, make_qkv, ours
@@ -77,3 +78,34 @@ def test_infinity_in_a_visible_key_shows(device, dtype):
 @pytest.mark.parametrize("value_size", [None, 40])
 def test_head_sizes(device, dtype, size, value_size):
     check(*make_qkv(device, dtype, (1,), queries=70, heads=2, size=size, value_size=value_size))
+
+
+@pytest.mark.parametrize("size", [64, 256])
+@pytest.mark.parametrize("softcap", [None, 1e4])
+@pytest.mark.parametrize(("queries", "keys"), [(300, 200), (40, 3000)])
+def test_gradients_that_sum_along_rows_do_not_see_the_rounded_output(
+    gpu, half, size, softcap, queries, keys
+):
+    q, k, v = make_qkv(gpu, half, (2,), queries, keys, 4, 2, size)
+    arguments = {
+        "q": q * 0 if softcap else q,  # tanh is approximate elsewhere.
+        "k": k,
+        "v": v,
+        "softcap": softcap,
+        "causal": True,
+        "bias": torch.randn(4, queries, 1, device=gpu),
+        "sinks": torch.randn(4, device=gpu) + 4,
+        "alibi_slopes": (torch.rand(4, device=gpu) / 64).requires_grad_(),
+    }
+    grad_out, grad_lse = torch.randn_like(q), torch.randn(2, 4, queries, device=gpu)
+    wide = {n: t.double() if torch.is_tensor(t) else t for n, t in arguments.items()}
+    exact = evaluate(oracle.attention, wide, grad_out, grad_lse)
+    got = evaluate(ours, arguments, grad_out, grad_lse)
+    for name in ("grad_bias", "grad_sinks", "grad_alibi_slopes"):
+        assert (got[name] - exact[name]).abs().max() < 2e-5 * exact[name].abs().max(), name
+
+
+def test_float32_sums_over_long_sequences(gpu):
+    for queries, keys in ((30000, 40), (40, 30000)):
+        q, k, v = make_qkv(gpu, torch.float32, (1,), queries, keys, 4, 1, 64)
+        check(q, k, v + 1, grad_out=torch.rand_like(q))

@@ -15,6 +15,25 @@ struct Sm50 {
 
   template <int kDepth, int kWidth, class A, class B, class Sums, size_t kBlocks>
   CUTLASS_DEVICE static void multiply(A a, B b, cute::array<Sums, kBlocks>& sums, int first = 0) {
+    if constexpr (B::kByDepth || !std::is_same_v<Element, float>) {
+      add_product<kDepth, kWidth>(a, b, sums, first);
+    } else {
+      // These sums run over whole sequences, and would lose accuracy by one term at a time.
+      WarpSums<kBlocks * kWarpRows, kWidth> tile;
+      set_zero(tile);
+      add_product<kDepth, kWidth>(a, b, tile, 0);
+      unroll<kBlocks>([&](int block) {
+        unroll<kWidth / 2>([&](int i) { sums[block](first / 2 + i) += tile[block](i); });
+      });
+    }
+  }
+
+ private:
+  static constexpr int kStep = 4;
+  using Run = cute::array_aligned<float, kStep>;
+
+  template <int kDepth, int kWidth, class A, class B, class Sums, size_t kBlocks>
+  CUTLASS_DEVICE static void add_product(A a, B b, cute::array<Sums, kBlocks>& sums, int first) {
     // Rolled, since a step is already long. Two of the widest at once would spill registers.
     constexpr int kStepsAtOnce = B::kByDepth && kWidth >= 64 ? 1 : 2;
 #pragma unroll kStepsAtOnce
@@ -33,10 +52,6 @@ struct Sm50 {
       });
     }
   }
-
- private:
-  static constexpr int kStep = 4;
-  using Run = cute::array_aligned<float, kStep>;
 
   template <class Side>
   CUTLASS_DEVICE static Run load_row(Side side, int index, int depth) {

@@ -80,11 +80,14 @@ template <class Source>
 struct BackwardArguments {
   /// Q and dO are owned and K and V are streamed, or the other way round.
   Source owned, owned_value, streamed, streamed_value, bias;
+  Source out;  ///< Only if the pass `makes_delta`.
+  bool makes_delta;
   Scheduler scheduler;
   Scoring scoring;
   RowStatistics statistics;
   Gradient grad_owned, grad_v;
   PartialSums grad_q_sums;  ///< Exist only in `Pass::kDqDkDv`.
+  RowSums row_sums;         ///< Where they exist, dS leaves out the slope of a softcap.
   BiasPass bias_pass;
 
   /// Of the first query of `head` in a work item's item.

@@ -38,6 +38,25 @@ struct RowStatistics {
   int padded_rows = 0;
 };
 
+/// Sums along each query's row of scores, as `[term, part, statistic]`.
+///
+/// Delta comes from the rounded output. That is fine for dS, but a row of dS nearly cancels, so the
+/// error would be most of a gradient that sums along it. The sum of dS tells what the error is.
+struct RowSums {
+  /// The last two are for ALiBi's slopes.
+  enum Term { kGradScores, kGradScoresByDistance, kProbabilitiesByDistance, kTerms };
+  static constexpr int kPartsPerSplit = 4;
+
+  float* data = nullptr;
+  int terms = 0, parts = 0;
+  int64_t rows = 0;
+
+  CUTLASS_HOST_DEVICE float* of(int term, int part) const {
+    return data + (term * parts + part) * rows;
+  }
+  int64_t floats() const { return terms * parts * rows; }
+};
+
 /// Float32 sums on their way to a gradient, as `[split, item * heads + head, row block,
 /// channel block]`. A block is one warp's 16 x 64 accumulator in register order, four floats per
 /// lane at a time, so that it moves without bank conflicts and in whole cache lines.

@@ -42,6 +42,21 @@ CUTLASS_DEVICE float load_as_float(const Element* address) {
   }
 }
 
+/// `sum` plus the dot product of two runs.
+template <class Element>
+CUTLASS_DEVICE float add_products(uint4 x, uint4 y, float sum) {
+  const uint32_t a[] = {x.x, x.y, x.z, x.w}, b[] = {y.x, y.y, y.z, y.w};
+  unroll<4>([&](int i) {
+    if constexpr (std::is_same_v<Element, float>) {
+      sum = fmaf(__uint_as_float(a[i]), __uint_as_float(b[i]), sum);
+    } else {
+      const float2 u = widen<Element>(a[i]), v = widen<Element>(b[i]);
+      sum = fmaf(u.y, v.y, fmaf(u.x, v.x, sum));
+    }
+  });
+  return sum;
+}
+
 /// Stores a run of `Element`s, widened if `Stored` is another type.
 template <class Element, class Stored>
 CUTLASS_DEVICE void store_run(uint4 run, Stored* to) {

@@ -3,7 +3,7 @@
 #include <cub/block/block_scan.cuh>
 
 #include "core/fragment.cuh"
-#include "core/launch.cuh"
+#include "core/launch.h"
 
 // Declared by <assert.h> only without NDEBUG, which the attention kernels need.
 extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);
@@ -42,6 +42,7 @@ struct Findings {
 /// A warp makes one list. There are `items x heads x tiles` of them.
 __global__ void __launch_bounds__(kListThreads, 1)
     list_kernel(Schedule schedule, Findings findings, int items, int heads, int query_heads) {
+  await_earlier_kernels();
   const Scheduler& scheduler = schedule.scheduler;
   const int tiles = scheduler.partition().tiles, columns = schedule.columns;
   const int index = blockIdx.x * (kListThreads / 32) + threadIdx.x / 32;
@@ -103,6 +104,7 @@ CUTLASS_DEVICE void check(const Side& side, const char* lengths_rule, const char
 /// One block. Slots are sorted only by classes of length, four to an octave, so that neighbours
 /// mostly stay together and share their operands in L2.
 __global__ void __launch_bounds__(kOrderThreads) order_kernel(Schedule schedule, int* counter) {
+  await_earlier_kernels();
   const Scheduler& scheduler = schedule.scheduler;
   const Partition& partition = scheduler.partition();
   const Sequences& sequences = scheduler.sequences;

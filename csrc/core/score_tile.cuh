@@ -33,6 +33,13 @@ CUTLASS_DEVICE float tanh_for(float x) {
   return tanhf(x);
 }
 
+/// ALiBi's distance of a lane's element `(r, c)`, in the tile at `(first_row, first_column)`.
+CUTLASS_DEVICE auto distances(const Work& work, int first_row, int first_column) {
+  const Lane lane;
+  const float first = first_row + lane.row(0) + work.diagonal - first_column - lane.column(0);
+  return [=](int r, int c) { return fabsf(first + (8 * r - c / 2 * 8 - c % 2)); };
+}
+
 template <class Element, Owner kOwner, int kColumns, Variant kVariant>
 class ScoreTile {
   static constexpr bool kOwnsKeys = kOwner == Owner::kKeys;
@@ -64,6 +71,12 @@ class ScoreTile {
   }
   CUTLASS_DEVICE bool caps() const {
     return kIsAny ? scoring_.has_softcap : kVariant == Variant::kSoftcap;
+  }
+
+  /// Whether `apply` would do no more than add a staged 16-bit bias.
+  CUTLASS_DEVICE bool only_adds_bias() const {
+    return kIsBias && (step_.word & (Step::kBiased | Step::kHides)) == Step::kBiased &&
+           !scoring_.bias.is_float32;
   }
 
   /// Has a meaning only if it `drops`.
@@ -210,13 +223,10 @@ class ScoreTile {
   }
 
   CUTLASS_DEVICE void add_alibi(Scores& scores) const {
-    const Lane lane;
     const float slope = of_item(scoring_.slopes, work_.item)[head()];
-    const float first =
-        first_row() + lane.row(0) + work_.diagonal - step_.column() - lane.column(0);
-    map_elements(scores, [&](float score, int r, int c) {
-      return fmaf(-slope, fabsf(first + (8 * r - c / 2 * 8 - c % 2)), score);
-    });
+    const auto distance = distances(work_, first_row(), step_.column());
+    map_elements(scores,
+                 [&](float score, int r, int c) { return fmaf(-slope, distance(r, c), score); });
   }
 
   /// Takes any strides, element by element.

@@ -2,16 +2,16 @@
 
 #include <cub/block/block_reduce.cuh>
 
-#include "core/launch.cuh"
+#include "core/launch.h"
+#include "core/runs.cuh"
 #include "core/store.cuh"
 
 namespace fused_mha {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kWarps = kThreads / 32;
 
-/// Deals the 16-row blocks of all heads out to warps.
+/// Deals the 16-row blocks of all heads out to threads.
 struct RowBlocks {
   struct Block {
     int item, unit;
@@ -28,11 +28,14 @@ struct RowBlocks {
   RowBlocks(const Side& side, int units, int batch, int heads, int per_head)
       : count(units * per_head), batch(batch), heads(heads), per_head(per_head), side(side) {}
 
-  int grid() const { return cutlass::ceil_div(count, kWarps); }
+  /// A block of rows is dealt to so many `lanes`.
+  int grid(int lanes = 32) const { return cutlass::ceil_div(count, kThreads / lanes); }
 
   /// Negative past the end. It runs backwards: the attention kernel before this one left its last
   /// items in L2, and the one after wants its first items there.
-  CUTLASS_DEVICE int index() const { return count - 1 - (blockIdx.x * kWarps + threadIdx.x / 32); }
+  CUTLASS_DEVICE int index(int lanes = 32) const {
+    return count - 1 - (blockIdx.x * (kThreads / lanes) + threadIdx.x / lanes);
+  }
 
   /// Heads vary fastest, as they do in most tensors.
   CUTLASS_DEVICE Block at(int index) const {
@@ -80,11 +83,45 @@ struct PrepareBackward {
   int* counters;
   int counter_count;
   PartialSums grad_q_sums;
+
+  CUTLASS_DEVICE void begin() const {
+    await_earlier_kernels();
+    if (blockIdx.x == 0 && threadIdx.x < counter_count) counters[threadIdx.x] = 0;
+  }
+
+  /// For `kRows` rows, from `first` of the block on.
+  template <int kRows>
+  CUTLASS_DEVICE void write(const RowBlocks::Block& own, int first, float delta) const {
+    const int64_t from = lse.layout.at(own.item, own.corner.head, own.corner.row + first);
+    const int64_t to = int64_t{own.unit} * statistics.padded_rows + own.slot_row + first;
+    float2 saved[kRows];
+    float upstream[kRows];
+    unroll<kRows>([&](int i) {
+      const bool exists = own.first_row + first + i < own.extent.length;
+      saved[i] = exists ? lse.at(from + i) : float2{-INFINITY, 0};
+      upstream[i] = exists && grad_lse ? grad_lse[from + i] : 0;
+    });
+    unroll<kRows>([&](int i) {
+      const bool sees_nothing = saved[i].x == -INFINITY;
+      statistics.lse_log2[to + i] = sees_nothing ? 0 : saved[i].x * kLog2E;
+      statistics.minus_delta[to + i] = sees_nothing ? 0 : (upstream[i] - delta) / gain;
+      if (statistics.exact_lse) statistics.exact_lse[to + i] = sees_nothing ? float2{} : saved[i];
+    });
+  }
 };
+
+constexpr int kLanesWithoutDelta = 4;
+
+__global__ void __launch_bounds__(kThreads) prepare_without_delta_kernel(PrepareBackward a) {
+  a.begin();
+  constexpr int kRows = kWarpRows / kLanesWithoutDelta;
+  if (const int index = a.blocks.index(kLanesWithoutDelta); index >= 0)
+    a.write<kRows>(a.blocks.at(index), threadIdx.x % kLanesWithoutDelta * kRows, 0);
+}
 
 template <class Element>
 __global__ void __launch_bounds__(kThreads) prepare_backward_kernel(PrepareBackward a) {
-  if (blockIdx.x == 0 && threadIdx.x < a.counter_count) a.counters[threadIdx.x] = 0;
+  a.begin();
   if (a.blocks.index() < 0) return;
   const RowBlocks::Block own = a.blocks.at(a.blocks.index());
   const Corner& corner = own.corner;
@@ -92,7 +129,6 @@ __global__ void __launch_bounds__(kThreads) prepare_backward_kernel(PrepareBackw
 
   // Eight lanes read a row in 16-byte runs, so a warp reads four rows at a time.
   constexpr int kRowLanes = 8, kRun = 16 / sizeof(Element), kPasses = kWarpRows * kRowLanes / 32;
-  using Run = cutlass::AlignedArray<Element, kRun>;
   const int part = lane_index() % kRowLanes;
   const int first_row = corner.row + lane_index() / kRowLanes * kPasses;
   const auto rows_of = [&](const Input& input) {
@@ -103,19 +139,16 @@ __global__ void __launch_bounds__(kThreads) prepare_backward_kernel(PrepareBackw
   float dots[kPasses] = {};
   int channel = part * kRun;
   for (; channel + kRun <= a.channels; channel += kRowLanes * kRun) {
-    Run x[kPasses] = {}, y[kPasses] = {};
+    uint4 x[kPasses] = {}, y[kPasses] = {};
     CUTLASS_PRAGMA_UNROLL
     for (int pass = 0; pass < kPasses; ++pass) {
-      using Load = cutlass::arch::global_load<Run, sizeof(Run)>;
+      using Load = cutlass::arch::global_load<uint4, kRunBytes>;
       const bool valid = first_row + pass < length;
       Load(x[pass], out + pass * a.out.strides.row + channel, valid);
       Load(y[pass], grad_out + pass * a.grad_out.strides.row + channel, valid);
     }
-    CUTLASS_PRAGMA_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < kRun; ++i) dots[pass] += float(x[pass][i]) * float(y[pass][i]);
-    }
+    unroll<kPasses>(
+        [&](int pass) { dots[pass] = add_products<Element>(x[pass], y[pass], dots[pass]); });
   }
   for (; channel < a.channels; ++channel) {  // A last, shorter run.
     CUTLASS_PRAGMA_UNROLL
@@ -135,18 +168,7 @@ __global__ void __launch_bounds__(kThreads) prepare_backward_kernel(PrepareBackw
     }
     if (part == pass) delta = dots[pass];
   }
-  if (part < kPasses) {
-    const int row = first_row + part;
-    const int64_t from = a.lse.layout.at(own.item, corner.head, row);
-    const int64_t to =
-        int64_t{own.unit} * a.statistics.padded_rows + own.slot_row + row - corner.row;
-    const float2 lse = row < length ? a.lse.at(from) : float2{-INFINITY, 0};
-    const bool sees_nothing = lse.x == -INFINITY;
-    a.statistics.lse_log2[to] = sees_nothing ? 0 : lse.x * kLog2E;
-    a.statistics.minus_delta[to] =
-        sees_nothing ? 0 : ((a.grad_lse ? a.grad_lse[from] : 0) - delta) / a.gain;
-    if (a.statistics.exact_lse) a.statistics.exact_lse[to] = sees_nothing ? float2{} : lse;
-  }
+  if (part < kPasses) a.write<1>(own, first_row - corner.row + part, delta);
 
   if (corner.row < corner.end_row) {
     Accumulator<PartialSums::kBlockChannels> zeros;
@@ -158,27 +180,61 @@ __global__ void __launch_bounds__(kThreads) prepare_backward_kernel(PrepareBackw
   }
 }
 
-/// A block sums one item and head.
-__global__ void __launch_bounds__(kThreads)
-    sum_sinks_kernel(Scheduler scheduler, int heads, PerItem<float> sinks, SavedLse saved,
-                     RowStatistics statistics, float gain, float* gradient) {
-  const int item = blockIdx.x / heads, head = blockIdx.x % heads;
+struct FinishRowSums {
+  Scheduler scheduler;
+  int heads;
+  PerItem<float> sinks;
+  SavedLse lse;
+  const float* grad_lse;
+  float gain;
+  RowStatistics statistics;
+  RowSums sums;
+  float *grad_sinks, *grad_slopes, *grad_row_bias;
+};
+
+/// A block takes one item and head.
+///
+/// With `m = grad_lse - delta`, a key's logit has the gradient `P * (dP + m)`, and the sink's
+/// `p * m`. They add up to `grad_lse`. That gives the exact `m` from the one that was used.
+__global__ void __launch_bounds__(kThreads) finish_row_sums_kernel(FinishRowSums a) {
+  await_earlier_kernels();
+  const int item = blockIdx.x / a.heads, head = blockIdx.x % a.heads;
   Work work;
-  scheduler.describe(Owner::kQueries, item, head, 0, work);
-  const float sink = of_item(sinks, item)[head];
-  const float* const minus_delta =
-      statistics.minus_delta + work.statistics_row +
-      int64_t{scheduler.query_unit(item, head)} * statistics.padded_rows;
-  float sum = 0;
-#pragma unroll 4
-  for (int row = threadIdx.x; row < work.visibility.rows; row += kThreads) {
-    const float2 lse = saved.at(saved.layout.at(item, head, work.row_offset + row));
-    sum += lse.x == -INFINITY ? 0 : expf(sink - lse.x - lse.y) * minus_delta[row];
+  a.scheduler.describe(Owner::kQueries, item, head, 0, work);
+  const float sink = a.sinks.data ? of_item(a.sinks, item)[head] : -INFINITY;
+  const int64_t first =
+      int64_t{a.scheduler.query_unit(item, head)} * a.statistics.padded_rows + work.statistics_row;
+  float2 own{};  // Of the sink and the slope.
+  for (int row = threadIdx.x; row < work.stored_rows; row += kThreads) {
+    const int64_t index = a.lse.layout.at(item, head, work.row_offset + row);
+    const float2 lse = row < work.visibility.rows ? a.lse.at(index) : float2{-INFINITY, 0};
+    float of_keys = 0;
+    if (lse.x != -INFINITY) {
+      const auto total = [&](RowSums::Term term) {
+        float sum = 0;
+        for (int part = 0; part < a.sums.parts; ++part) sum += a.sums.of(term, part)[first + row];
+        return sum * a.gain;
+      };
+      const float grad_lse = a.grad_lse ? a.grad_lse[index] : 0, p = expf(sink - lse.x - lse.y);
+      const float used = a.statistics.minus_delta[first + row] * a.gain;
+      const float error = grad_lse - total(RowSums::kGradScores) - p * used;
+      const float of_sink = p * (used + error);
+      own.x += of_sink;
+      of_keys = grad_lse - of_sink;
+      if (a.grad_slopes) {
+        own.y -= total(RowSums::kGradScoresByDistance) +
+                 error * total(RowSums::kProbabilitiesByDistance) / a.gain;
+      }
+    }
+    if (a.grad_row_bias) a.grad_row_bias[index] = of_keys;
   }
-  using Reduce = cub::BlockReduce<float, kThreads>;
+  using Reduce = cub::BlockReduce<float2, kThreads>;
   __shared__ Reduce::TempStorage storage;
-  sum = Reduce(storage).Sum(sum);
-  if (threadIdx.x == 0) gradient[blockIdx.x] = sum * gain;
+  own =
+      Reduce(storage).Reduce(own, [](float2 u, float2 v) { return float2{u.x + v.x, u.y + v.y}; });
+  if (threadIdx.x != 0) return;
+  if (a.grad_sinks) a.grad_sinks[blockIdx.x] = own.x;
+  if (a.grad_slopes) a.grad_slopes[blockIdx.x] = own.y;
 }
 
 template <class Fragment>
@@ -194,6 +250,7 @@ CUTLASS_DEVICE void fold_rows(Fragment& sums) {
 template <class Element>
 __global__ void __launch_bounds__(kThreads, 3)
     round_sums_kernel(RowBlocks blocks, Gradient gradient, bool folds_rows) {
+  await_earlier_kernels();
   if (blocks.index() < 0) return;
   RowBlocks::Block own = blocks.at(blocks.index());
   if (own.corner.row >= own.corner.end_row) return;
@@ -223,8 +280,9 @@ __global__ void __launch_bounds__(kThreads, 3)
 
 }  // namespace
 
-cudaError_t prepare_backward(const Params& params, const RowStatistics& statistics, int* counters,
-                             int counter_count, const PartialSums& grad_q_sums) {
+cudaError_t prepare_backward(const Params& params, const RowStatistics& statistics,
+                             bool makes_delta, int* counters, int counter_count,
+                             const PartialSums& grad_q_sums) {
   const Problem& problem = params.problem;
   const Side side = Sequences(params).queries;
   const int heads = static_cast<int>(problem.heads);
@@ -232,19 +290,24 @@ cudaError_t prepare_backward(const Params& params, const RowStatistics& statisti
                          static_cast<int>(problem.batch), heads,
                          statistics.padded_rows / kWarpRows);
   return launch(
-      for_dtype(problem.dtype, [](auto x) { return &prepare_backward_kernel<decltype(x)>; }),
-      blocks.grid(), kThreads, params,
+      makes_delta
+          ? for_dtype(problem.dtype, [](auto x) { return &prepare_backward_kernel<decltype(x)>; })
+          : prepare_without_delta_kernel,
+      makes_delta ? blocks.grid() : blocks.grid(kLanesWithoutDelta), kThreads, params,
       PrepareBackward{blocks, Input{params.out.data, params.out.strides}, params.grad_out,
                       static_cast<int>(problem.value_size), SavedLse(params), params.grad_lse,
                       Dropout(params).gain, statistics, counters, counters ? counter_count : 0,
                       grad_q_sums});
 }
 
-cudaError_t sum_sinks(const Params& params, const RowStatistics& statistics) {
+cudaError_t finish_row_sums(const Params& params, const RowStatistics& statistics,
+                            const RowSums& sums) {
   const Problem& problem = params.problem;
-  return launch(sum_sinks_kernel, problem.outer * problem.batch * problem.heads, kThreads, params,
-                Scheduler(params, {}, nullptr), problem.heads, params.sinks, SavedLse(params),
-                statistics, Dropout(params).gain, params.grad_sinks);
+  return launch(
+      finish_row_sums_kernel, problem.outer * problem.batch * problem.heads, kThreads, params,
+      FinishRowSums{Scheduler(params, {}, nullptr), static_cast<int>(problem.heads), params.sinks,
+                    SavedLse(params), params.grad_lse, Dropout(params).gain, statistics, sums,
+                    params.grad_sinks, params.grad_alibi_slopes, params.grad_row_bias});
 }
 
 cudaError_t round_sums(const Params& params, const Gradient& gradient, const SumsShape& shape) {

@@ -5,12 +5,15 @@
 
 namespace fused_mha {
 
-/// Fills `statistics`, and zeroes `counter_count` counters and any `grad_q_sums`.
-cudaError_t prepare_backward(const Params& params, const RowStatistics& statistics, int* counters,
-                             int counter_count, const PartialSums& grad_q_sums);
+/// Fills `statistics`, and zeroes `counter_count` counters. Only if it `makes_delta` does it take
+/// that into the statistics, and zero any `grad_q_sums`.
+cudaError_t prepare_backward(const Params& params, const RowStatistics& statistics,
+                             bool makes_delta, int* counters, int counter_count,
+                             const PartialSums& grad_q_sums);
 
-/// Writes `params.grad_sinks`, from the statistics alone.
-cudaError_t sum_sinks(const Params& params, const RowStatistics& statistics);
+/// Writes the gradients of the sinks, the slopes and a bias of rows, where they are asked for.
+cudaError_t finish_row_sums(const Params& params, const RowStatistics& statistics,
+                            const RowSums& sums);
 
 /// What the units, rows and channels of `PartialSums` stand for.
 struct SumsShape {

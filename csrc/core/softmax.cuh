@@ -39,7 +39,7 @@ struct RowTotals {
 /// weighed again in the rare case that their sum shows it to be outgrown.
 class OnlineSoftmax {
  public:
-  /// Starts new rows from their first tile. `weigh_first` then takes the same tile.
+  /// Starts new rows from their first tile, which `weigh_first` then takes.
   template <class Scores>
   CUTLASS_DEVICE void begin(Scores& scores, const Scale& scale) {
     set_reference({row_max(scores, 0), row_max(scores, 1)}, scale);
@@ -52,6 +52,8 @@ class OnlineSoftmax {
     careful_ = true;
   }
 
+  CUTLASS_DEVICE bool is_careful() const { return careful_; }
+
   template <class Scores, class Weights>
   CUTLASS_DEVICE void weigh_first(Scores& scores, Weights& weights, const Scale& scale) {
     sum_ = careful_ ? weigh_carefully(scores, weights, scale) : weigh(scores, weights, scale);
@@ -61,8 +63,22 @@ class OnlineSoftmax {
   template <class Scores, class Weights, class Fragment>
   CUTLASS_DEVICE void weigh_next(Scores& scores, Weights& weights, Fragment& output,
                                  const Scale& scale) {
+    weigh_next(scores, weights, output, scale, false, [] {});
+  }
+
+  /// With `is_unfinished`, which needs `!is_careful()`, it first calls `finish_scores()`. In one
+  /// block with the exponentials, that work fills the gaps between them.
+  template <class Scores, class Weights, class Fragment, class FinishScores>
+  CUTLASS_DEVICE void weigh_next(Scores& scores, Weights& weights, Fragment& output,
+                                 const Scale& scale, bool is_unfinished,
+                                 FinishScores finish_scores) {
     PerRow<float> tile_sum{};
-    if (!careful_) tile_sum = weigh(scores, weights, scale);
+    if (is_unfinished) {
+      finish_scores();
+      tile_sum = weigh(scores, weights, scale);
+    } else if (!careful_) {
+      tile_sum = weigh(scores, weights, scale);
+    }
     if (__any_sync(kWholeWarp, careful_ || tile_sum[0] + tile_sum[1] > kMaxLaneSum)) {
       PerRow<float> reference, factor;
       CUTLASS_PRAGMA_UNROLL

@@ -61,49 +61,48 @@ CUTLASS_DEVICE void store_float_rows(Fragment& fragment, PerRow<float> factor,
 template <class Element, class Fragment>
 CUTLASS_DEVICE void store_rounded_rows(Fragment& fragment, PerRow<float> factor,
                                        const Destination& to, Corner corner) {
-  // After the transposition a lane holds a run of 8 adjacent channels out of every 32.
-  constexpr int kRuns = kColumnsOf<Fragment> / kStoreColumns;
+  constexpr int kPairs = kColumnsOf<Fragment> / 8;
   auto values = by_row(fragment);
-  const int first_channel = corner.channel + 8 * quad_lane();
-  const int64_t step = to.view.strides.channel;
-  CUTLASS_PRAGMA_UNROLL
-  for (int r = 0; r < kLaneRows; ++r) {
-    uint4 runs[kRuns];
-    CUTLASS_PRAGMA_UNROLL
-    for (int run = 0; run < kRuns; ++run) {
-      uint32_t words[4];
-      CUTLASS_PRAGMA_UNROLL
-      for (int i = 0; i < 4; ++i) {
-        const int c = 8 * run + 2 * i;
-        words[i] = pack<Element>(values(r, c) * factor[r], values(r, c + 1) * factor[r]);
-      }
-      quad_transpose(words);
-      runs[run] = {words[0], words[1], words[2], words[3]};
-    }
-
-    const int row = corner.row + lane_row(r);
-    const int channels = row < corner.end_row ? to.channels - first_channel : 0;
-    Element* const start =
-        row_address<Element>(to.view, corner.outer, corner.batch, corner.head, row);
-    if (to.aligned) {
-      CUTLASS_PRAGMA_UNROLL
-      for (int run = 0; run < kRuns; ++run) {
-        cutlass::arch::global_store<uint4, sizeof(uint4)>(
-            runs[run], start + first_channel + 32 * run, 32 * run < channels);
-      }
-    } else {
-      // Kept rolled: this path is rare, and would crowd the instruction cache.
-      CUTLASS_PRAGMA_NO_UNROLL
-      for (int i = 0; i < 8; ++i) {
-        CUTLASS_PRAGMA_UNROLL
-        for (int run = 0; run < kRuns; ++run) {
-          const uint4 four = runs[run];
-          const uint32_t word = i < 4 ? (i < 2 ? four.x : four.y) : (i < 6 ? four.z : four.w);
-          cutlass::arch::global_store<uint16_t, sizeof(uint16_t)>(
-              word >> i % 2 * 16, start + (first_channel + 32 * run + i) * step,
-              32 * run + i < channels);
-        }
-      }
+  const auto pair = [&](int r, int i) {
+    return pack<Element>(values(r, 2 * i) * factor[r], values(r, 2 * i + 1) * factor[r]);
+  };
+  const Lane lane;
+  const int first_row = corner.row + lane.row(0);
+  Element* start =
+      row_address<Element>(to.view, corner.outer, corner.batch, corner.head, first_row);
+  const auto channels = [&](int r, int first) {
+    return first_row + 8 * r < corner.end_row ? to.channels - first : 0;
+  };
+  if (__builtin_expect(to.aligned, 1)) {
+    // After the transposition a lane holds a run of 8 adjacent channels out of every 32.
+    const int first = corner.channel + 4 * lane.column(0);
+    start += first;
+    unroll<kLaneRows>([&](int r) {
+      asm volatile("" : "+l"(start));  // Or each store works out its own 64-bit address.
+      unroll<kPairs / 4>([&](int run) {
+        uint32_t words[4];
+        unroll<4>([&](int i) { words[i] = pair(r, 4 * run + i); });
+        quad_transpose(words);
+        cutlass::arch::global_store<uint4, sizeof(uint4)>({words[0], words[1], words[2], words[3]},
+                                                          start + kStoreColumns * run,
+                                                          kStoreColumns * run < channels(r, first));
+      });
+      start += 8 * to.view.strides.row;
+    });
+  } else {
+    // Half rolled: this path is rare, and would crowd the instruction cache.
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int odd = 0; odd < 2; ++odd) {
+      const int first = corner.channel + lane.column(0) + odd;
+      unroll<kLaneRows>([&](int r) {
+        Element* address = start + 8 * r * to.view.strides.row + first * to.view.strides.channel;
+        unroll<kPairs>([&](int i) {
+          asm volatile("" : "+l"(address));
+          cutlass::arch::global_store<uint16_t, sizeof(uint16_t)>(pair(r, i) >> 16 * odd, address,
+                                                                  8 * i < channels(r, first));
+          address += 8 * to.view.strides.channel;
+        });
+      });
     }
   }
   // Otherwise ptxas takes the caller's loop for divergent, and keeps its state out of uniform

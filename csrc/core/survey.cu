@@ -1,6 +1,6 @@
 #include <cub/warp/warp_reduce.cuh>
 
-#include "core/launch.cuh"
+#include "core/launch.h"
 #include "core/runs.cuh"
 #include "core/survey.h"
 
@@ -17,23 +17,32 @@ struct Source {
   int queries, keys;
   Cells cells;
 
-  /// Calls `use(row, early, late)` with two elements of each row, 32 keys apart, and returns the
-  /// number of rows that may differ. Past the last key, the last one stands in.
-  template <class T, class Load, class Use>
-  CUTLASS_DEVICE int read(int index, Load load, Use use) const {
+  template <class T>
+  struct Cell {
+    const T* corner;
+    int rows;  ///< That may differ.
+    int keys;
+  };
+
+  template <class T>
+  CUTLASS_DEVICE Cell<T> cell(int index) const {
     int at[kDimensions];
     unroll<kDimensions>([&](int i) {
       at[kKey - i] = index % cells.sizes[kKey - i];
       index /= cells.sizes[kKey - i];
     });
-    const T* const corner = static_cast<const T*>(data) +
-                            head_offset(strides, at[kOuter], at[kBatch], at[kHead]) +
-                            at[kQuery] * kCell * strides.query;
-    const int key = at[kKey] * kCell + lane_index();
-    const T *early = corner + min(key, keys - 1) * strides.key,
-            *late = corner + min(key + 32, keys - 1) * strides.key;
-    const int rows = strides.query == 0 ? 1 : min(queries - at[kQuery] * kCell, kCell);
+    const int query = at[kQuery] * kCell, key = at[kKey] * kCell;
+    return {static_cast<const T*>(data) + head_offset(strides, at[kOuter], at[kBatch], at[kHead]) +
+                offset_in_head(strides, Owner::kQueries, query, key),
+            strides.query == 0 ? 1 : min(queries - query, kCell), min(keys - key, kCell)};
+  }
 
+  /// Calls `use(row, early, late)` with two elements of each row, 32 keys apart. Past the last key,
+  /// the last one stands in.
+  template <class T, class Load, class Use>
+  CUTLASS_DEVICE void read(const Cell<T>& cell, Load load, Use use) const {
+    const T *early = cell.corner + min(lane_index(), cell.keys - 1) * strides.key,
+            *late = cell.corner + min(lane_index() + 32, cell.keys - 1) * strides.key;
     constexpr int kRowsAtOnce = 16;
     int row = 0;
     const auto take = [&](auto count) {
@@ -46,30 +55,56 @@ struct Source {
       });
       unroll<count>([&](int i) { use(row++, values[i][0], values[i][1]); });
     };
-    while (row + kRowsAtOnce <= rows) take(cute::Int<kRowsAtOnce>{});
-    while (row < rows) take(cute::_1{});
-    return rows;
+    while (row + kRowsAtOnce <= cell.rows) take(cute::Int<kRowsAtOnce>{});
+    while (row < cell.rows) take(cute::_1{});
   }
 };
 
+/// One bit for each byte of a run, set if that is not 0.
+CUTLASS_DEVICE uint32_t nonzero_bytes(uint4 run) {
+  const auto four = [](uint32_t word) { return __vsetne4(word, 0) * 0x10204080 >> 28; };
+  return four(run.x) | four(run.y) << 4 | four(run.z) << 8 | four(run.w) << 12;
+}
+
 template <class T>
 __global__ void __launch_bounds__(kThreads) pack_mask_kernel(Source mask, uint32_t* bitmaps) {
+  await_earlier_kernels();
   __shared__ uint2 all_rows[kWarps][kCell];
   uint2* const rows = all_rows[threadIdx.x / 32];
   const int index = blockIdx.x * kWarps + threadIdx.x / 32;
   if (index >= mask.cells.count()) return;
 
-  uint32_t any = 0, all = ~0u;
-  const int count = mask.read<T>(
-      index, [](const T* address) { return __ldg(address); },
-      [&](int row, T early, T late) {
-        const uint2 bits{__ballot_sync(kWholeWarp, early != 0),
-                         __ballot_sync(kWholeWarp, late != 0)};
-        any |= bits.x | bits.y;
-        all &= bits.x & bits.y;
-        if (lane_index() == 0) rows[row] = bits;
-      });
-  const int cell = any == 0 ? TileMap::kEmpty : all == ~0u ? TileMap::kFull : index + 1;
+  const Source::Cell<T> from = mask.cell<T>(index);
+  const int count = from.rows;
+  bool any = false, all = true;
+  if (sizeof(T) == 1 && from.keys == kCell && mask.strides.key == 1 &&
+      run_offset(from.corner) == 0 && mask.strides.query % kRunBytes == 0) {
+    // A quad reads a row.
+    uint4 runs[kCell / 8];
+    unroll<kCell / 8>([&](int i) {
+      const T* const row = from.corner + min(8 * i + lane_row(0), count - 1) * mask.strides.query;
+      runs[i] = __ldg(reinterpret_cast<const uint4*>(row) + quad_lane());
+    });
+    unroll<kCell / 8>([&](int i) {
+      const uint16_t bits = nonzero_bytes(runs[i]);
+      any |= bits != 0;
+      all &= bits == 0xffff;
+      reinterpret_cast<uint16_t*>(rows)[32 * i + lane_index()] = bits;
+    });
+  } else {
+    mask.read(
+        from, [](const T* address) { return __ldg(address); },
+        [&](int row, T early, T late) {
+          any |= early != 0 || late != 0;
+          all &= early != 0 && late != 0;
+          const uint2 bits{__ballot_sync(kWholeWarp, early != 0),
+                           __ballot_sync(kWholeWarp, late != 0)};
+          if (lane_index() == 0) rows[row] = bits;
+        });
+  }
+  const int cell = !__any_sync(kWholeWarp, any)  ? TileMap::kEmpty
+                   : __all_sync(kWholeWarp, all) ? TileMap::kFull
+                                                 : index + 1;
   if (lane_index() == 0) mask.cells.data[index] = cell;
   if (cell <= 0) return;
 
@@ -103,6 +138,7 @@ __global__ void __launch_bounds__(kThreads) pack_mask_kernel(Source mask, uint32
 /// beside any ordinary entry. So with `skips_floor`, such cells are empty if each row has one.
 template <class T>
 __global__ void __launch_bounds__(kStripThreads) survey_bias_kernel(Source bias, bool skips_floor) {
+  await_earlier_kernels();
   constexpr float kFloor = -1e38f, kOrdinary = -1e30f;
   constexpr int kOther = 1, kAllFloor = 2;
   __shared__ unsigned long long rows_without_ordinary;
@@ -113,8 +149,9 @@ __global__ void __launch_bounds__(kStripThreads) survey_bias_kernel(Source bias,
   for (int cell = threadIdx.x / 32; cell < count; cell += blockDim.x / 32) {
     bool is_zero = true, is_floor = true, is_hidden = true;
     uint64_t ordinary = 0;
-    const int rows = bias.read<T>(
-        first + cell, [](const T* address) { return load_as_float(address); },
+    const Source::Cell<T> from = bias.cell<T>(first + cell);
+    bias.read(
+        from, [](const T* address) { return load_as_float(address); },
         [&](int row, float early, float late) {
           is_zero &= early == 0 && late == 0;
           is_floor &= early <= kFloor && late <= kFloor;
@@ -127,7 +164,7 @@ __global__ void __launch_bounds__(kStripThreads) survey_bias_kernel(Source bias,
                                                          : kOther;
     if (lane_index() == 0) {
       bias.cells.data[first + cell] = state;
-      atomicAnd(&rows_without_ordinary, ~ordinary & ~0ull >> (kCell - rows));
+      atomicAnd(&rows_without_ordinary, ~ordinary & ~0ull >> (kCell - from.rows));
     }
   }
   __syncthreads();
@@ -145,6 +182,7 @@ struct Ids {
 };
 
 __global__ void __launch_bounds__(kThreads) segment_ranges_kernel(Ids queries, Ids keys) {
+  await_earlier_kernels();
   const auto [ids, size, ranges] = blockIdx.y ? keys : queries;
   const int index = blockIdx.x * kWarps + threadIdx.x / 32, item = index / ranges.each,
             cell = index % ranges.each;

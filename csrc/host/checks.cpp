@@ -65,7 +65,7 @@ Status check_options(const Params& params, Direction direction) {
   }
   if (is_packed(params)) {
     if (problem.outer != 1) return invalid("offsets need outer == 1");
-    if (has_lists(params) || (is_backward && params.grad_bias.data)) {
+    if (has_lists(params) || (is_backward && (params.grad_bias.data || params.grad_row_bias))) {
       return unsupported("offsets take no mask, no segment ids and no gradient of a bias");
     }
     const bool knows_sizes = problem.packed_queries > 0 && problem.packed_keys > 0;
@@ -76,6 +76,8 @@ Status check_options(const Params& params, Direction direction) {
   if (!is_backward) return {};
   if (params.grad_bias.data && !params.bias.data) return invalid("grad_bias needs a bias");
   if (params.grad_sinks && !params.sinks.data) return invalid("grad_sinks needs sinks");
+  if (params.grad_alibi_slopes && !params.alibi_slopes.data)
+    return invalid("grad_alibi_slopes needs alibi_slopes");
   if (params.grad_bias.data && params.grad_bias.strides.key == 0 && problem.keys > 1) {
     return unsupported("grad_bias cannot be summed along keys");
   }

@@ -53,12 +53,19 @@ inline bool can_stage_bias(const Params& params, Pass pass) {
   return bias_has_aligned_rows(params) && !sums_queries;
 }
 
+/// See `RowSums`.
+inline bool needs_row_sums(const Params& params) {
+  return params.grad_sinks || params.grad_alibi_slopes || params.grad_row_bias;
+}
+
 /// The narrowest that takes the call.
 inline Variant variant_for(const Params& params, Pass pass) {
   const bool adds = params.bias.data, drops = params.problem.dropout_p > 0,
              caps = has_softcap(params.problem);
-  if (adds + drops + caps > 1 || params.alibi_slopes.data || params.q_segment_ids.data)
+  if (adds + drops + caps > 1 || params.alibi_slopes.data || params.q_segment_ids.data ||
+      (pass == Pass::kDq && needs_row_sums(params))) {
     return Variant::kAny;
+  }
   if (adds) return can_stage_bias(params, pass) ? Variant::kBias : Variant::kAny;
   return drops ? Variant::kDropout : caps ? Variant::kSoftcap : Variant::kPlain;
 }

@@ -38,7 +38,7 @@ struct Kernel {
   Tiling tiling;
   int threads;
   Code code;
-  bool stages_bias = false;
+  bool stages_bias = false, can_make_delta = false;
 
   const void* function(DType dtype) const { return code.functions[static_cast<int>(dtype)]; }
 

@@ -1,6 +1,7 @@
 // `forward` and `backward`: make the plan, and launch its kernels.
 #include <cfloat>
 
+#include "core/launch.h"
 #include "core/schedule.h"
 #include "core/side_kernels.h"
 #include "host/device.h"
@@ -60,8 +61,8 @@ class Call {
     const Gradient grad_k{tensors_.destination(params_.grad_k, tensors_.k), plan_.grad_k, factor};
     const Gradient grad_v{tensors_.destination(params_.grad_v, tensors_.v), plan_.grad_v, gain};
     const int launches = static_cast<int>(plan_.launches.size());
-    const bool adds_grad_q = plan_.launches.front().pass == Pass::kDqDkDv;
-    const PartialSums added_sums = adds_grad_q ? grad_q.sums : PartialSums{};
+    const Launch& first = plan_.launches.front();
+    const PartialSums added_sums = first.pass == Pass::kDqDkDv ? grad_q.sums : PartialSums{};
 
     std::vector<BackwardArguments<Source>> all_arguments(launches);
     for (int index = 0; index < launches; ++index) {
@@ -70,7 +71,14 @@ class Call {
       to.scheduler = Scheduler(params_, launch.partition, counter(index));
       to.scoring = scoring(launch);
       FUSED_MHA_TRY(map_backward_inputs(launch.kernel->tiling, to));
+      to.makes_delta = launch.makes_delta;
+      if (to.makes_delta) {
+        const Tiling& tiling = launch.kernel->tiling;
+        FUSED_MHA_TRY(tensors_.map({params_.out.data, params_.out.strides}, tensors_.out,
+                                   tiling.rows, tiling.value_size, to.out));
+      }
       to.statistics = plan_.statistics;
+      to.row_sums = launch.row_sums;
       to.grad_owned = launch.kernel->tiling.owner() == Owner::kKeys ? grad_k : grad_q;
       to.grad_v = grad_v;
       to.grad_q_sums = added_sums;
@@ -81,15 +89,20 @@ class Call {
     }
 
     FUSED_MHA_TRY(make_survey(params_, plan_.survey));
-    FUSED_MHA_TRY(
-        prepare_backward(params_, plan_.statistics, plan_.counters, launches, added_sums));
-    if (params_.grad_sinks) FUSED_MHA_TRY(sum_sinks(params_, plan_.statistics));
+    const RowSums& row_sums = first.row_sums;
+    if (row_sums.data) {
+      FUSED_MHA_TRY(
+          cudaMemsetAsync(row_sums.data, 0, row_sums.floats() * sizeof(float), params_.stream));
+    }
+    FUSED_MHA_TRY(prepare_backward(params_, plan_.statistics, !first.makes_delta, plan_.counters,
+                                   launches, added_sums));
     for (int index = 0; index < launches; ++index) {
       const Launch& launch = plan_.launches[index];
       FUSED_MHA_TRY(run(launch, all_arguments[index], nullptr));
       if (launch.bias_sums.data)
         FUSED_MHA_TRY(round_sums(params_, all_arguments[index].grad_owned, bias_shape()));
     }
+    if (row_sums.data) FUSED_MHA_TRY(finish_row_sums(params_, plan_.statistics, row_sums));
     const Sequences sequences(params_);
     for (const Gradient* gradient : {&grad_q, &grad_k, &grad_v}) {
       if (!gradient->sums.data) continue;
@@ -106,6 +119,7 @@ class Call {
     DeviceFacts facts;
     FUSED_MHA_TRY(scope_.enter(params_.device));
     FUSED_MHA_TRY(scope_.facts(problem_.arch, facts));
+    params_.problem.arch = facts.arch;
     return make_plan(params_, direction, facts, plan_);
   }
 
@@ -187,13 +201,12 @@ class Call {
       FUSED_MHA_TRY(make_schedule(params_, plan_.survey, schedule, counter));
     }
     void* pointer = &arguments;
-    return as_status(cudaLaunchKernel(kernel.function(problem_.dtype), launch.blocks,
-                                      kernel.threads, &pointer, kernel.code.shared_bytes,
-                                      params_.stream));
+    return as_status(launch_function(kernel.function(problem_.dtype), launch.blocks, kernel.threads,
+                                     kernel.code.shared_bytes, params_, &pointer));
   }
 
   const Tensors tensors_;
-  const Params& params_;
+  Params params_;
   const Problem& problem_;
   Plan plan_;
   DeviceScope scope_;

@@ -87,27 +87,27 @@ int resident_blocks(const Kernel& kernel, DeviceFacts device) {
 // The constants are fitted to an H100 at head size 64.
 double forward_cost(const Params& params, const Kernel& kernel, DeviceFacts device) {
   const Tiling& tiling = kernel.tiling;
-  constexpr double kLatencyInRows = 150;  // A step of 192 rows takes 1.23 times one of 128.
-  constexpr double kStepsPerItem = 1.05;
+  constexpr double kLatencyInRows = 150, kLatencyInColumns = 14;
+  const double height = 1.0 * tiling.rows / tiling.columns, steps_per_item = 0.3 + 0.75 * height;
   // Where a diagonal cuts tiles that are not square, whole warpgroups see nothing of their first.
   const bool varies_by_query = params.mask.strides.query || params.tile_map.strides.query ||
                                params.q_segment_ids.data ||
                                (surveys_bias(params) && params.bias.strides.query);
   const double diagonal = !is_banded(params.problem) && !varies_by_query ? 0
-                          : tiling.rows == tiling.columns                ? 0.45
-                                                                         : 1.5;
-  return (tiling.rows + kLatencyInRows) * tiling.columns *
-         makespan(measure(params, tiling), kStepsPerItem + diagonal, 1,
+                          : height == 1                                  ? 0.45
+                                                                         : 0.75 * height;
+  return (tiling.rows + kLatencyInRows) * (tiling.columns + kLatencyInColumns) *
+         makespan(measure(params, tiling), steps_per_item + diagonal, 1,
                   resident_blocks(kernel, device));
 }
 
 // Adding dQ in the pass of dK and dV saves two products per tile, but its float32 sums make four
-// more trips through memory. On an H100 the two routes tie at about 9 keys per channel.
+// more trips through memory. On an H100 the two routes tie at about 11 keys per channel.
 // The other families multiply at half the speed or less, so there the products are what counts.
 bool should_add_grad_q(const Params& params, const Kernel& kernel) {
   if (kernel.family != 90) return true;
   const Tiling& tiling = kernel.tiling;
-  constexpr double kKeysPerChannel = 9, kBytesThatStayInCache = 16 << 20;
+  constexpr double kKeysPerChannel = 11, kBytesThatStayInCache = 16 << 20;
   const Problem& problem = params.problem;
   const Workload load = measure(params, tiling);
   const double queries = 1.0 * problem.heads *

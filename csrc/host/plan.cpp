@@ -50,10 +50,16 @@ std::vector<Pass> choose_passes(const Params& params, Direction direction, Devic
   if (direction == Direction::kForward) return {Pass::kOut};
   const Kernel* const single = find_kernel(params, Pass::kDqDkDv, device);
   const Kernel* const pair = find_kernel(params, Pass::kDkDv, device);
-  if (!pair) return {Pass::kDk, Pass::kDv, Pass::kDq};
-  const bool adds = single && single->tiling.head_size == pair->tiling.head_size &&
-                    !params.problem.deterministic && should_add_grad_q(params, *single);
-  return adds ? std::vector{Pass::kDqDkDv} : std::vector{Pass::kDkDv, Pass::kDq};
+  const bool sums_rows = needs_row_sums(params);
+  if (single && pair && single->tiling.head_size == pair->tiling.head_size && !sums_rows &&
+      !params.problem.deterministic && should_add_grad_q(params, *single)) {
+    return {Pass::kDqDkDv};
+  }
+  std::vector passes =
+      pair ? std::vector{Pass::kDq, Pass::kDkDv} : std::vector{Pass::kDq, Pass::kDk, Pass::kDv};
+  // The pass that sums rows leaves out a softcap's slope, so its dQ must be made again.
+  if (sums_rows && has_softcap(params.problem)) passes.push_back(Pass::kDq);
+  return passes;
 }
 
 /// Lays a plan's buffers out in the workspace.
@@ -140,6 +146,14 @@ class Planner {
     statistics.minus_delta = reserve<float>(rows);
     if (variant_for(params_, Pass::kDq) != Variant::kPlain)
       statistics.exact_lse = reserve<float2>(rows);
+
+    Launch& first = plan_.launches.front();
+    first.makes_delta = first.kernel->can_make_delta && first.partition.splits == 1;
+    if (needs_row_sums(params_)) {
+      first.row_sums = {nullptr, params_.grad_alibi_slopes ? RowSums::kTerms : 1,
+                        first.partition.splits * RowSums::kPartsPerSplit, rows};
+      first.row_sums.data = reserve<float>(first.row_sums.floats());
+    }
   }
 
  private:

@@ -23,6 +23,10 @@ struct Launch {
   int blocks;
   bool counts;  ///< Blocks claim work from a counter, since equal turns would not balance them.
 
+  // Only for `Pass::kDq`.
+  bool makes_delta = false;
+  RowSums row_sums;
+
   // Only for `Pass::kDbias`.
   BiasPartition bias_partition;
   PartialSums bias_sums;

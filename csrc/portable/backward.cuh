@@ -13,7 +13,7 @@
 #pragma once
 
 #include "core/results.cuh"
-#include "core/score_tile.cuh"
+#include "core/row_sums.cuh"
 #include "portable/pipeline.cuh"
 
 namespace fused_mha::portable {
@@ -186,6 +186,8 @@ struct Backward {
     // Afterwards `scores` holds what dP - delta is multiplied by.
     const Span full = full_span_of_real_rows(scoring.scale, work.visibility,
                                              work.first_row + part.row, ScorePart::kRows);
+    const bool sums_rows =
+        kTiling.pass == Pass::kDq && kVariant == Variant::kAny && arguments.row_sums.data;
     LaneBits kept[ScorePart::kBlocks];
     unroll<ScorePart::kBlocks>([&](int block) {
       const int row = part.row + block * kWarpRows;
@@ -207,7 +209,7 @@ struct Backward {
         tile.drop(rounded);
         share(rounded, shared.probabilities, row, part.column);
       }
-      if (tile.caps() && !kSumsScores)
+      if (tile.caps() && !kSumsScores && !sums_rows)
         unroll<ScorePart::kColumns / 2>([&](int i) { values(i) *= slopes(i); });
       kept[block] = tile.kept();
     });
@@ -231,6 +233,12 @@ struct Backward {
       set_to_minus_delta([&](int block) { return kept[block]; });
     unroll<ScorePart::kBlocks>([&](int block) {
       unroll<ScorePart::kColumns / 2>([&](int i) { grad_scores[block](i) *= scores[block](i); });
+    });
+    if (!sums_rows) return;
+    static_assert(ScorePart::kAcross <= RowSums::kPartsPerSplit);
+    unroll<ScorePart::kBlocks>([&](int block) {
+      add_row_sums(arguments, work, part.row + block * kWarpRows, step.column() + part.column,
+                   part.column / ScorePart::kColumns, scores[block], grad_scores[block]);
     });
   }
 

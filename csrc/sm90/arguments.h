@@ -17,8 +17,14 @@ struct Tiling : fused_mha::Tiling {
   int owned_stages, owned_value_stages, streamed_stages, streamed_value_stages;
   int bias_stages = 0;
 
+  /// A tile of O must look like one of K.
+  constexpr bool can_make_delta() const {
+    return pass == Pass::kDq && rows == columns && head_size == value_size;
+  }
+
   Kernel describe(const char* name, int family, Code code) const {
-    return {name, family, *this, (rows / kGroupRows + 1) * kGroupThreads, code, bias_stages > 0};
+    return {name, family,          *this,           (rows / kGroupRows + 1) * kGroupThreads,
+            code, bias_stages > 0, can_make_delta()};
   }
 };
 

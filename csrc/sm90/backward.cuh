@@ -6,16 +6,20 @@
 //   P = exp(owned . streamed^T - lse)        dS = P * (owned_value . streamed_value^T - delta)
 //   grad_owned += dS . streamed              dV += P . streamed_value   (if it owns keys)
 //
-// The producer claims work items and loads the four operands by TMA, each through its own ring of
-// full/empty barriers; the row statistics travel with Q. Each consumer warpgroup owns 64 rows. In
-// the single pass that makes all three gradients, dQ is the work of `GradQAdder`.
+// The finder claims work items and loads the owned operands, and the producer the streamed ones: by
+// TMA, each through its own ring of full/empty barriers. The row statistics travel with Q. Each
+// consumer warpgroup owns 64 rows. In the single pass that makes all three gradients, dQ is the
+// work of `GradQAdder`.
+//
+// A pass for dQ that comes first may make delta = dO . O for itself and the others, since it loads
+// dO anyway. O then passes through the ring of K.
 //
 // In the pass for a bias, each member of a work item is a walk of one step, and dS itself is
 // summed.
 #pragma once
 
 #include "core/results.cuh"
-#include "core/score_tile.cuh"
+#include "core/row_sums.cuh"
 #include "sm90/bias.cuh"
 #include "sm90/grad_q.cuh"
 
@@ -39,6 +43,7 @@ struct Backward {
                         kMayCap = takes(kVariant, Variant::kSoftcap);
   static constexpr bool kSumsScores = kTiling.pass == Pass::kDbias;
   static constexpr bool kHasBusyProducer = kSumsScores;
+  static constexpr bool kMaySumRows = kTiling.pass == Pass::kDq && kVariant == Variant::kAny;
   /// While its products run, no registers are left to prepare a tile.
   static constexpr bool kIsCrowded = kOwnsKeys && kColumns == 128;
 
@@ -52,7 +57,7 @@ struct Backward {
   using Entry = std::conditional_t<kSumsScores, Member, Work>;
 
   using GradQ = std::conditional_t<kAddsGradQ, GradQAdder<Element, kTiling>, NoGradQ>;
-  static constexpr int kAssistants = GradQ::kCouriers;
+  static constexpr bool kHasAssistants = kAddsGradQ;
 
   struct alignas(16) Statistics {
     float lse_log2[kTileQueries];
@@ -83,75 +88,123 @@ struct Backward {
       streamed_value_barriers.init(kWarps);
       bias_barriers.init(kWarps);
       grad_q.init_barriers();
+      queue.init_barriers();
     }
   };
 
-  CUTLASS_DEVICE static void produce(const Arguments& arguments, Shared& shared) {
+  /// What a `Loader` attaches to a tile of queries.
+  CUTLASS_DEVICE static auto statistics_of(const Arguments& arguments, Shared& shared,
+                                           RowSource queries) {
+    return [&, queries](int stage, uint64_t* barrier) {
+      const int64_t start = arguments.first_statistic(queries.work, queries.head) + queries.row;
+      const RowStatistics& from = arguments.statistics;
+      Statistics& to = shared.statistics[stage];
+      cute::SM90_BULK_COPY_G2S::copy(from.lse_log2 + start, barrier, to.lse_log2,
+                                     sizeof(to.lse_log2));
+      cute::SM90_BULK_COPY_G2S::copy(from.minus_delta + start, barrier, to.minus_delta,
+                                     sizeof(to.minus_delta));
+      return sizeof(Statistics);
+    };
+  }
+
+  CUTLASS_DEVICE static bool makes_delta(const Arguments& arguments) {
+    return kTiling.can_make_delta() && arguments.makes_delta;
+  }
+
+  CUTLASS_DEVICE static void find(const Arguments& arguments, Shared& shared) {
     const Scheduler& scheduler = arguments.scheduler;
+    const Scoring& scoring = arguments.scoring;
     Loader owned(shared.owned, shared.owned_barriers, arguments.owned);
     Loader owned_value(shared.owned_value, shared.owned_value_barriers, arguments.owned_value);
-    Loader streamed(shared.streamed, shared.streamed_barriers, arguments.streamed);
-    Loader streamed_value(shared.streamed_value, shared.streamed_value_barriers,
-                          arguments.streamed_value);
-    typename Bias::Producer bias(shared.bias, shared.bias_barriers, arguments.bias);
-    const Scoring& scoring = arguments.scoring;
-
-    const auto load_work = [&](Work& work) {
-      const auto load_statistics = [&](RowSource queries, int stage, uint64_t* barrier) {
-        const int64_t start = arguments.first_statistic(work, queries.head) + queries.row;
-        const RowStatistics& from = arguments.statistics;
-        Statistics& to = shared.statistics[stage];
-        cute::SM90_BULK_COPY_G2S::copy(from.lse_log2 + start, barrier, to.lse_log2,
-                                       sizeof(to.lse_log2));
-        cute::SM90_BULK_COPY_G2S::copy(from.minus_delta + start, barrier, to.minus_delta,
-                                       sizeof(to.minus_delta));
-        return sizeof(Statistics);
-      };
-
-      if (takes(kVariant, Variant::kDropout)) scoring.dropout.seed(work);
-      owned.load(owned_rows(work), [&](int stage, uint64_t* barrier) {
-        return kOwnsKeys ? 0 : load_statistics(owned_rows(work), stage, barrier);
-      });
-      if constexpr (kMakesGradOwned) owned_value.load(owned_rows(work));
-      for (TileWalk walk = work.walk; !walk.done();
-           walk.advance(kColumns, scheduler.repeats(kOwner))) {
-        const Step step = scoring.masks.step<kColumns>(work, walk);
-        streamed.load(streamed_rows(work, step, walk.repeat), [&](int stage, uint64_t* barrier) {
-          return kOwnsKeys ? load_statistics(streamed_rows(work, step, walk.repeat), stage, barrier)
-                           : 0;
-        });
-        streamed_value.load(streamed_rows(work, step, walk.repeat));
-        if (!kSumsScores) bias.load(scoring, work, step, walk.repeat);
-      }
-    };
 
     unsigned count = 0;
+    const auto hand_out = [&](Work& work) {
+      shared.queue.publish(count);
+      if (takes(kVariant, Variant::kDropout)) scoring.dropout.seed(work);
+      const RowSource rows = owned_rows(work);
+      if constexpr (kMakesGradOwned && kTiling.owned_value_stages == 1)
+        prefetch(shared.owned_value, arguments.owned_value, rows);
+      if (makes_delta(arguments)) prefetch(shared.streamed, arguments.out, rows);
+      if constexpr (kOwnsKeys) {
+        owned.load(rows);
+      } else {
+        owned.load(rows, statistics_of(arguments, shared, rows));
+      }
+      if constexpr (kMakesGradOwned) owned_value.load(rows);
+      shared.queue.wait_until_nearly_done(count++);
+    };
+
     for (int index = blockIdx.x;; index = scheduler.claim_after(index)) {
       if constexpr (kSumsScores) {
         const BiasScheduler& by_bias = arguments.bias_pass.scheduler;
         if (!by_bias.has(index)) break;
         const Span members = by_bias.members(index);
         for (int member = members.begin; member < members.end; ++member) {
-          Member& work = shared.queue[count];
+          Member& work = shared.queue.open(count);
           by_bias.find<kRows, kColumns>(scheduler, index, member, work);
           work.index = index;
           work.is_last = member + 1 == members.end;
-          if (member == members.begin)
-            bias.load(scoring, work, {work.walk.column | Step::kBiased}, 0);
-          if (work.walk.done() && !work.is_last) continue;
-          load_work(work);
-          ++count;
+          if (!work.walk.done() || work.is_last) hand_out(work);
         }
       } else {
-        Work& work = shared.queue[count];
+        Work& work = shared.queue.open(count);
         scheduler.find_from<kOwner, kRows, kColumns>(index, work);
         if (!work.exists()) break;
-        load_work(work);
-        ++count;
+        hand_out(work);
       }
     }
-    shared.queue[count].item = Work::kRunOut;
-    owned.close();
+    shared.queue.open(count).item = Work::kRunOut;
+    shared.queue.publish(count);
+    owned.skip();
+  }
+
+  CUTLASS_DEVICE static void produce(const Arguments& arguments, Shared& shared) {
+    const Scoring& scoring = arguments.scoring;
+    Loader streamed(shared.streamed, shared.streamed_barriers, arguments.streamed);
+    Loader streamed_value(shared.streamed_value, shared.streamed_value_barriers,
+                          arguments.streamed_value);
+    typename Bias::Producer bias(shared.bias, shared.bias_barriers, arguments.bias);
+
+    [[maybe_unused]] int bias_index = -1;
+    const auto open = [&](const Entry& work) {
+      if constexpr (kSumsScores) {
+        if (work.index != bias_index)
+          bias.load(scoring, work, {work.walk.column | Step::kBiased}, 0);
+        bias_index = work.index;
+      }
+      if (makes_delta(arguments) && !work.walk.done())
+        streamed.load(arguments.out, owned_rows(work));
+    };
+    const auto load = [&](const Work& work, const TileWalk& walk) {
+      const Step step = scoring.masks.step<kColumns>(work, walk);
+      const RowSource rows = streamed_rows(work, step, walk.repeat);
+      if constexpr (kOwnsKeys) {
+        streamed.load(rows, statistics_of(arguments, shared, rows));
+      } else {
+        streamed.load(rows);
+      }
+      streamed_value.load(rows);
+      if (!kSumsScores) bias.load(scoring, work, step, walk.repeat);
+    };
+    shared.queue.for_each_step(kColumns, arguments.scheduler.repeats(kOwner), open, load);
+  }
+
+  /// Completes this lane's `minus_delta`, here and for the later passes.
+  template <class GradOut, class Out>
+  CUTLASS_DEVICE static void subtract_delta(const Arguments& arguments, const Work& work, int warp,
+                                            GradOut& grad_out, Out& out,
+                                            PerRow<float>& minus_delta) {
+    const Lane lane;
+    const float share = takes(kVariant, Variant::kDropout) ? 1 / arguments.scoring.dropout.gain : 1;
+    float* const stored = arguments.statistics.minus_delta +
+                          arguments.first_statistic(work, work.head) + work.first_row;
+    unroll<kLaneRows>([&](int r) {
+      const int row = warp * kWarpRows + lane.row(r);
+      minus_delta[r] -= share * dot_rows(grad_out, out, row);
+      cutlass::arch::global_store<float, sizeof(float)>(
+          minus_delta[r], stored + row,
+          lane.column(0) == 0 && work.first_row + row < work.visibility.rows);
+    });
   }
 
   CUTLASS_DEVICE static void assist(Shared& shared, int index) {
@@ -193,6 +246,20 @@ struct Backward {
         }
         large = any_large(row_lse);
       }
+      if constexpr (kTiling.can_make_delta()) {
+        if (arguments.makes_delta && !work.walk.done()) {
+          streamed.wait();
+          subtract_delta(arguments, work, warp, owned_value.tile(), streamed.tile(),
+                         row_minus_delta);
+          __syncwarp();
+          streamed.release();
+        }
+      }
+      // After an item's last scores, only the single pass needs its owned tiles.
+      const auto give_back_owned = [&] {
+        if constexpr (kMakesGradOwned) owned_value.give_back();
+        owned.give_back();
+      };
 
       Accumulator<kHeadSize> grad_owned;
       Accumulator<kValueSize> grad_v;
@@ -251,6 +318,7 @@ struct Backward {
         const auto take_grad_probabilities = [&] {
           finish_products<0>(grad_scores);
           if constexpr (!kMakesGradV) streamed_value.release();
+          if (!kAddsGradQ && walk.last()) give_back_owned();
           tile.drop(grad_scores, [&](int, int c) {
             return kOwnsKeys ? column_value(statistics.minus_delta, c) : 0;
           });
@@ -260,13 +328,9 @@ struct Backward {
           }
         };
         finish_products<kMakesGradOwned ? 1 : 0>(scores);
+        if (!kMakesGradOwned && walk.last()) give_back_owned();
         if constexpr (kMakesGradOwned && kMayCap) take_grad_probabilities();
-        if (tile.caps()) {
-          tile.cap(scores, [&](float slope, int i) {
-            if constexpr (kMakesGradOwned && !kSumsScores) grad_scores(i) *= slope;
-          });
-        }
-        tile.add_and_hide(scores, [&] { bias.template add<kSumsScores>(scoring, scores, warp); });
+        [[maybe_unused]] const bool sums_rows = kMaySumRows && arguments.row_sums.data;
         const int64_t first_query =
             kOwnsKeys
                 ? arguments.first_statistic(work, work.column_head + walk.repeat) + place.column()
@@ -276,9 +340,22 @@ struct Backward {
                  : kIsScored ? column_value(statistics.lse_log2, c)
                              : column_lse[c];
         };
-        to_probabilities(scores, scale, large, lse,
-                         exact_lse_from<takes(kVariant, Variant::kBias), !kOwnsKeys, kColumns>(
-                             arguments.statistics.exact_lse + first_query));
+        if (tile.only_adds_bias() && !large) {
+          // In one block with the exponentials, the additions fill the gaps between them.
+          bias.template add_16_bits<kSumsScores>(scoring, scores, warp);
+          to_probabilities(scores, scale, false, lse, nullptr);
+        } else {
+          if (tile.caps()) {
+            tile.cap(scores, [&](float slope, int i) {
+              if constexpr (kMakesGradOwned && !kSumsScores)
+                grad_scores(i) *= sums_rows ? 1 : slope;
+            });
+          }
+          tile.add_and_hide(scores, [&] { bias.template add<kSumsScores>(scoring, scores, warp); });
+          to_probabilities(scores, scale, large, lse,
+                           exact_lse_from<takes(kVariant, Variant::kBias), !kOwnsKeys, kColumns>(
+                               arguments.statistics.exact_lse + first_query));
+        }
 
         if constexpr (kMakesGradOwned && !kMayCap) take_grad_probabilities();
         if constexpr (kSumsScores) {
@@ -287,6 +364,8 @@ struct Backward {
               [&](int i) { grad_bias(i) = fmaf(scores(i), grad_scores(i), grad_bias(i)); });
         } else if constexpr (kMakesGradOwned) {
           unroll<kColumns / 2>([&](int i) { grad_scores(i) *= scores(i); });
+          if (sums_rows)
+            add_row_sums(arguments, work, warp * kWarpRows, place.column(), 0, scores, grad_scores);
           to_operand(grad_scores, rounded_grad_scores);
         } else {
           streamed.release();
@@ -333,18 +412,22 @@ struct Backward {
 
       const bool has_steps = !walk.done();
       if (kAddsGradQ && has_steps) step(std::false_type{});
-      while (!walk.done()) step(std::true_type{});
+      if (kSumsScores && has_steps) step(std::true_type{});
+      while (!kSumsScores && !walk.done()) step(std::true_type{});
 
       const auto store = [&](auto& gradient, const Gradient& to) {
         store_gradient<Element>(to, scheduler, work, warp * kWarpRows, 0, gradient);
       };
-      if constexpr (kMakesGradOwned) owned_value.release();
+      if (!kAddsGradQ && !has_steps) give_back_owned();
       if constexpr (kAddsGradQ) {
+        owned_value.give_back();
         // Storing dV first gives the other warpgroup time to share its last dS.
         store(grad_v, arguments.grad_v);
         if (has_steps) grad_q.finish(owned.tile());
+        owned.give_back();
       }
-      owned.release();
+      owned.advance();
+      owned_value.advance();
       if constexpr (kSumsScores) {
         if (!work.is_last) continue;
         bias.discard(scoring);

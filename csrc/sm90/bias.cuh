@@ -45,22 +45,23 @@ struct StagedBias {
     /// With `kKeeps`, the tile stays until `discard`.
     template <bool kKeeps = false>
     CUTLASS_DEVICE void add(const Scoring& scoring, Scores& scores, int warp) {
+      if (parts(scoring) == 1) return add_16_bits<kKeeps>(scoring, scores, warp);
       Reader<Stage, kStages> ahead = *this;
-      const auto take = [&](auto use) {
+      unroll<2>([&](int part) {
         ahead.wait();
-        use(ahead.tile());
+        read_floats(ahead.tile(), warp, part, adder(scoring, scores));
         ahead.advance();
         __syncwarp();
         if (!kKeeps) this->release();
-      };
-      const auto add_pair = [&](int i, float2 pair) {
-        scores(2 * i) = fmaf(scores(2 * i), scoring.before_sum, pair.x);
-        scores(2 * i + 1) = fmaf(scores(2 * i + 1), scoring.before_sum, pair.y);
-      };
-      if (parts(scoring) == 1)
-        return take([&](Stage& tile) { read_16_bits(tile, warp, add_pair); });
-      unroll<2>(
-          [&](int part) { take([&](Stage& tile) { read_floats(tile, warp, part, add_pair); }); });
+      });
+    }
+
+    template <bool kKeeps = false>
+    CUTLASS_DEVICE void add_16_bits(const Scoring& scoring, Scores& scores, int warp) {
+      this->wait();
+      read_16_bits(this->tile(), warp, adder(scoring, scores));
+      __syncwarp();
+      if (!kKeeps) this->release();
     }
 
     CUTLASS_DEVICE void discard(const Scoring& scoring) {
@@ -72,6 +73,13 @@ struct StagedBias {
   };
 
  private:
+  CUTLASS_DEVICE static auto adder(const Scoring& scoring, Scores& scores) {
+    return [&](int i, float2 pair) {
+      scores(2 * i) = fmaf(scores(2 * i), scoring.before_sum, pair.x);
+      scores(2 * i + 1) = fmaf(scores(2 * i + 1), scoring.before_sum, pair.y);
+    };
+  }
+
   template <class Use>
   CUTLASS_DEVICE static void read_16_bits(Stage& tile, int warp, Use use) {
     using Load = std::conditional_t<kOwnsKeys, cute::SM75_U16x8_LDSM_T, cute::SM75_U32x4_LDSM_N>;
@@ -118,6 +126,9 @@ struct StagedBias<Element, kTiling, false> {
 
     template <bool kKeeps = false, class... Anything>
     CUTLASS_DEVICE void add(const Anything&...) {}
+
+    template <bool kKeeps = false, class... Anything>
+    CUTLASS_DEVICE void add_16_bits(const Anything&...) {}
 
     CUTLASS_DEVICE void init(int) {}
   };

@@ -1,10 +1,12 @@
 // Attention forward on Hopper.
 //
-// The producer claims work items and loads Q, K, V and any bias by TMA, each through its own ring
-// of full/empty barriers. Each consumer warpgroup owns 64 queries. In one step it starts the scores
-// of a key tile and the value product of the tile before, then does the softmax while the other
-// warpgroups' products run. The steps run on across work items: an item's first scores share
-// a step with the last value product of the item before.
+// The finder claims work items and loads Q, and the producer K, V and any bias: by TMA, each
+// through its own ring of full/empty barriers. Each consumer warpgroup owns 64 queries. In one step
+// it starts the scores of a key tile and the value product of the tile before, then does the
+// softmax while the other warpgroups' products run.
+//
+// The steps run on across work items. An item's first scores share a step with the last value
+// product of the item before. Before the very first item stands one with no rows.
 #pragma once
 
 #include "core/results.cuh"
@@ -19,9 +21,11 @@ struct Forward {
 
   static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns;
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
-  static constexpr int kGroups = kRows / kGroupRows, kAssistants = 0;
+  static constexpr int kGroups = kRows / kGroupRows;
   static constexpr Variant kVariant = kTiling.variant;
-  static constexpr bool kHasBusyProducer = true;
+  static constexpr bool kHasBusyProducer = true, kHasAssistants = false;
+
+  static constexpr unsigned kBeforeFirst = ~0u;
 
   using Bias = StagedBias<Element, kTiling>;
   using Scored = ScoreTile<Element, Owner::kQueries, kColumns, kVariant>;
@@ -42,41 +46,50 @@ struct Forward {
       k_barriers.init(kGroups * kGroupWarps);
       v_barriers.init(kGroups * kGroupWarps);
       bias_barriers.init(kGroups * kGroupWarps);
+      queue.init_barriers();
+      queue[kBeforeFirst] = {};
     }
   };
 
-  CUTLASS_DEVICE static void produce(const Arguments& arguments, Shared& shared) {
+  CUTLASS_DEVICE static void find(const Arguments& arguments, Shared& shared) {
     Loader q(shared.q, shared.q_barriers, arguments.q);
+    const Scoring& scoring = arguments.scoring;
+    int index = blockIdx.x;
+    for (unsigned count = 0;; ++count) {
+      Work& work = shared.queue.open(count);
+      arguments.scheduler.find_from<Owner::kQueries, kRows, kColumns>(index, work);
+      // Rows that see nothing take one wholly hidden step, and so need no path of their own.
+      if (work.walk.done()) work.walk.remaining = 1;
+      shared.queue.publish(count);
+      if (!work.exists()) return q.skip();
+      if (takes(kVariant, Variant::kDropout)) scoring.dropout.seed(work);
+      q.load(owned_rows(work));
+      shared.queue.wait_until_nearly_done(count);
+      index = arguments.scheduler.claim_after(index);
+    }
+  }
+
+  CUTLASS_DEVICE static void produce(const Arguments& arguments, Shared& shared) {
     Loader k(shared.k, shared.k_barriers, arguments.k);
     Loader v(shared.v, shared.v_barriers, arguments.v);
     typename Bias::Producer bias(shared.bias, shared.bias_barriers, arguments.bias);
     const Scoring& scoring = arguments.scoring;
 
-    int index = blockIdx.x;
-    for (unsigned count = 0;; ++count) {
-      Work& work = shared.queue[count];
-      arguments.scheduler.find_from<Owner::kQueries, kRows, kColumns>(index, work);
-      if (!work.exists()) return q.close();
-      // Rows that see nothing take one wholly hidden step, and so need no path of their own.
-      if (work.walk.done()) work.walk.remaining = 1;
-      if (takes(kVariant, Variant::kDropout)) scoring.dropout.seed(work);
-
-      TileWalk walk = work.walk;
-      Step step = scoring.masks.step<kColumns>(work, walk);
-      q.load(owned_rows(work));
+    const Work* work_before = nullptr;
+    Step step_before;
+    const auto load_values = [&] {
+      work_before ? v.load(streamed_rows(*work_before, step_before)) : v.skip();
+    };
+    const auto load = [&](const Work& work, const TileWalk& walk) {
+      const Step step = scoring.masks.step<kColumns>(work, walk);
       k.load(streamed_rows(work, step));
+      load_values();
       bias.load(scoring, work, step, 0);
-      while (!walk.last()) {
-        const Step before = step;
-        walk.advance(kColumns);
-        step = scoring.masks.step<kColumns>(work, walk);
-        k.load(streamed_rows(work, step));
-        v.load(streamed_rows(work, before));
-        bias.load(scoring, work, step, 0);
-      }
-      index = arguments.scheduler.claim_after(index);
-      v.load(streamed_rows(work, step));
-    }
+      work_before = &work;
+      step_before = step;
+    };
+    shared.queue.for_each_step(kColumns, 1, [](const Work&) {}, load);
+    load_values();
   }
 
   CUTLASS_DEVICE static void consume(const Arguments& arguments, Shared& shared, int warp) {
@@ -91,100 +104,77 @@ struct Forward {
 
     Operand<Element, kColumns> weights;
     Accumulator<kValueSize> output;
+    cute::clear(weights);
+    cute::clear(output);
     OnlineSoftmax softmax;
-    unsigned count = 0;
-    TileWalk walk;
-    Span full;
+    softmax.begin_empty();
+    unsigned count = kBeforeFirst;
+    TileWalk walk{};
+    Span full{};
+    PerRow<float> factor{};
 
-    const auto open_work = [&] {
-      q.wait();
-      const Work& work = shared.queue[count];
-      if (!work.exists()) return false;
-      walk = work.walk;
-      full = full_span(scale, work.visibility, work.first_row + group * kGroupRows, kGroupRows);
-      return true;
-    };
-    const auto start_scores = [&](auto& scores) {
-      k.wait();
-      turns.wait();
-      start_product<Start::kFromZero>(q.tile().rows_of(group), k.tile().view(), scores);
-    };
     const auto start_values = [&] {
       v.wait();
       start_product<Start::kFromAccumulator>(weights, v.tile().transposed(), output);
-    };
-    const auto open_tile = [&] {
-      const Work& work = shared.queue[count];
-      Scored tile(scoring, work, scoring.masks.step<kColumns>(work, walk), 0, warp * kWarpRows);
-      tile.prepare(full);
-      return tile;
-    };
-    const auto take_scores = [&](const Scored& tile, auto& scores) {
-      k.release();
-      if (walk.last()) q.release();
-      tile.apply(scores, [&] { bias.add(scoring, scores, warp); });
-      walk.advance(kColumns);
     };
     const auto finish_values = [&] {
       finish_products<0>(output);
       v.release();
     };
-    const auto close_previous = [&] {
-      return close_rows<kVariant>(arguments, shared.queue[count - 1], warp * kWarpRows,
-                                  softmax.totals(scale));
+    const auto close_before = [&] {
+      factor = close_rows<kVariant>(arguments, shared.queue[count - 1], warp * kWarpRows,
+                                    softmax.totals(scale));
     };
-    const auto store_previous = [&](PerRow<float> factor) {
+    const auto store_before = [&] {
       store_output<Element>(arguments.out, shared.queue[count - 1], warp * kWarpRows, output,
                             factor);
     };
-
-    if (!open_work()) return;
-    {
+    const auto step = [&](auto is_first) __attribute__((always_inline)) {
       Accumulator<kColumns> scores;
-      start_scores(scores);
-      turns.pass();
-      const Scored tile = open_tile();
-      finish_products<0>(scores);
-      take_scores(tile, scores);
-      softmax.begin(scores, scale);
-      softmax.weigh_first(scores, weights, scale);
-      tile.drop(weights);
-    }
-    while (true) {
-      cute::clear(output);
-      while (!walk.done()) {
-        Accumulator<kColumns> scores;
-        start_scores(scores);
-        start_values();
-        turns.pass();
-        const Scored tile = open_tile();
-        finish_products<1>(scores);
-        take_scores(tile, scores);
-        finish_values();
-        softmax.weigh_next(scores, weights, output, scale);
-        tile.drop(weights);
-      }
-
-      ++count;
-      if (!open_work()) break;
-      Accumulator<kColumns> scores;
-      start_scores(scores);
+      k.wait();
+      turns.wait();
+      start_product<Start::kFromZero>(q.tile().rows_of(group), k.tile().view(), scores);
       start_values();
       turns.pass();
-      const Scored tile = open_tile();
+
+      const Work& work = shared.queue[count];
+      Scored tile(scoring, work, scoring.masks.step<kColumns>(work, walk), 0, warp * kWarpRows);
+      tile.prepare(full);
+      if (is_first) close_before();
       finish_products<1>(scores);
-      take_scores(tile, scores);
-      const PerRow<float> factor = close_previous();
-      softmax.begin(scores, scale);
+      k.release();
+      if (walk.last()) q.release();
+      walk.advance(kColumns);
+      const bool adds_late = !is_first && tile.only_adds_bias() && !softmax.is_careful();
+      if (!adds_late) tile.apply(scores, [&] { bias.add(scoring, scores, warp); });
+      if (is_first) softmax.begin(scores, scale);
       finish_values();
-      softmax.weigh_first(scores, weights, scale);
+      if constexpr (is_first) {
+        softmax.weigh_first(scores, weights, scale);
+      } else {
+        softmax.weigh_next(scores, weights, output, scale, adds_late,
+                           [&] { bias.add_16_bits(scoring, scores, warp); });
+      }
       tile.drop(weights);
-      store_previous(factor);
+      if (is_first) {
+        store_before();
+        cute::clear(output);
+      }
+    };
+
+    while (true) {
+      q.wait();
+      const Work& work = shared.queue[++count];
+      if (!work.exists()) break;
+      walk = work.walk;
+      full = full_span(scale, work.visibility, work.first_row + group * kGroupRows, kGroupRows);
+      step(std::true_type{});
+      while (!walk.done()) step(std::false_type{});
     }
     start_values();
-    const PerRow<float> factor = close_previous();
+    close_before();
     finish_values();
-    store_previous(factor);
+    store_before();
   }
 };
 

@@ -37,8 +37,6 @@ class GradQAdder {
   };
 
  public:
-  static constexpr int kCouriers = kGroups;
-
   using Part = Accumulator<kPanelChannels>;
 
   using Buffers = Tile<Element, kTiling.rows, kTiling.columns>[2];
@@ -168,8 +166,6 @@ class GradQAdder {
 
 /// Takes the adder's place in the passes that have none.
 struct NoGradQ {
-  static constexpr int kCouriers = 0;
-
   using Buffers = char;
 
   struct Shared {

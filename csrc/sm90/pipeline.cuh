@@ -7,7 +7,9 @@
 #include <cute/arch/copy_sm90_tma.hpp>
 #include <cutlass/pipeline/sm90_pipeline.hpp>
 
+#include "core/launch.h"
 #include "sm90/wgmma.cuh"
+#include "sm90/work_queue.cuh"
 
 namespace fused_mha::sm90 {
 
@@ -31,6 +33,31 @@ struct Box {
   int channel, row, head, batch, outer;
 };
 
+CUTLASS_DEVICE Box box_of(const TensorMap& map, RowSource from) {
+  Box box{0, from.row, from.head, from.work.batch, from.work.outer};
+  if (map.has_lengths) {
+    box.row += TensorMap::kEndRow - from.length;
+    box.batch = from.work.item * map.item_step + (from.offset + from.length) * map.row_step;
+    box.outer = TensorMap::kEndRow;
+  }
+  return box;
+}
+
+/// Fetches a tile as far as L2.
+template <class SharedTile>
+CUTLASS_DEVICE void prefetch(const TensorMap& map, Box box) {
+  unroll<SharedTile::kPanels>([&](int panel) {
+    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map.descriptor,
+                                           box.channel + panel * SharedTile::kPanel, box.row,
+                                           box.head, box.batch, box.outer);
+  });
+}
+
+template <class SharedTile, int kStages>
+CUTLASS_DEVICE void prefetch(SharedTile (&)[kStages], const TensorMap& map, RowSource from) {
+  prefetch<SharedTile>(map, box_of(map, from));
+}
+
 struct NoAttachment {
   CUTLASS_DEVICE int operator()(int, uint64_t*) const { return 0; }
 };
@@ -50,7 +77,7 @@ struct StageBarriers {
   }
 };
 
-/// The producer's end of a ring of tiles. One thread uses it.
+/// The loading end of a ring of tiles. One thread uses it.
 template <class SharedTile, int kStages>
 class Loader {
  public:
@@ -64,43 +91,40 @@ class Loader {
   /// more for the consumers, and returns those bytes.
   template <class Attach = NoAttachment>
   CUTLASS_DEVICE void load(RowSource from, Attach attach = {}) {
-    Box box{0, from.row, from.head, from.work.batch, from.work.outer};
-    if (map_.has_lengths) {
-      box.row += TensorMap::kEndRow - from.length;
-      box.batch = from.work.item * map_.item_step + (from.offset + from.length) * map_.row_step;
-      box.outer = TensorMap::kEndRow;
-    }
-    load_box(box, attach);
+    load_box(map_, box_of(map_, from), attach);
   }
 
+  /// Takes a stage for a tile of another tensor.
+  CUTLASS_DEVICE void load(const TensorMap& map, RowSource from) {
+    load_box(map, box_of(map, from));
+  }
+
+  CUTLASS_DEVICE void load_box(Box box) { load_box(map_, box); }
+
+  /// Wakes the consumers with no tile.
+  CUTLASS_DEVICE void skip() {
+    acquire().arrive();
+    ++state_;
+  }
+
+ private:
   template <class Attach = NoAttachment>
-  CUTLASS_DEVICE void load_box(Box box, Attach attach = {}) {
-    if constexpr (kStages == 1) {
-      // With no spare stage, the consumers will wait for this load: fetch it as far as L2 now.
-      CUTLASS_PRAGMA_UNROLL
-      for (int panel = 0; panel < SharedTile::kPanels; ++panel) {
-        cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map_.descriptor,
-                                               box.channel + panel * SharedTile::kPanel, box.row,
-                                               box.head, box.batch, box.outer);
-      }
-    }
+  CUTLASS_DEVICE void load_box(const TensorMap& map, Box box, Attach attach = {}) {
+    // With no spare stage, the consumers will wait for this load.
+    if constexpr (kStages == 1) prefetch<SharedTile>(map, box);
     auto& full = acquire();
     auto* const barrier = reinterpret_cast<uint64_t*>(&full);
     full.arrive_and_expect_tx(sizeof(SharedTile) + attach(state_.index(), barrier));
     CUTLASS_PRAGMA_UNROLL
     for (int panel = 0; panel < SharedTile::kPanels; ++panel) {
       cute::SM90_TMA_LOAD_5D::copy(
-          &map_.descriptor, barrier, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+          &map.descriptor, barrier, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
           tiles_[state_.index()].panels[panel], box.channel + panel * SharedTile::kPanel, box.row,
           box.head, box.batch, box.outer);
     }
     ++state_;
   }
 
-  /// Wakes the consumers with no tile.
-  CUTLASS_DEVICE void close() { acquire().arrive(); }
-
- private:
   CUTLASS_DEVICE auto& acquire() {
     barriers_.empty[state_.index()].wait(state_.phase() ^ 1);
     return barriers_.full[state_.index()];
@@ -123,9 +147,13 @@ class Reader {
   CUTLASS_DEVICE SharedTile& tile() const { return tiles_[stage()]; }
   CUTLASS_DEVICE void wait() const { barriers_.full[stage()].wait(state_.phase()); }
 
-  /// Gives the stage back and moves on. The whole warp must be done with it.
-  CUTLASS_DEVICE void release() {
+  /// The whole warp must be done with the stage.
+  CUTLASS_DEVICE void give_back() const {
     if (cute::elect_one_sync()) barriers_.empty[stage()].arrive();
+  }
+
+  CUTLASS_DEVICE void release() {
+    give_back();
     advance();
   }
 
@@ -135,18 +163,6 @@ class Reader {
   SharedTile* tiles_;
   StageBarriers<kStages>& barriers_;
   cutlass::PipelineState<kStages> state_;
-};
-
-/// Work items travel with the owned tile, under its barriers. Consumers still read an item after
-/// releasing that tile, up to the end of the next item, and the producer writes one before it waits
-/// for a stage. So the queue is at least three longer than the ring.
-template <class Entry, int kStages>
-struct WorkQueue {
-  static constexpr unsigned kLength = cuda::std::bit_ceil(kStages + 3u);
-
-  Entry slots[kLength];
-
-  CUTLASS_DEVICE Entry& operator[](unsigned count) { return slots[count % kLength]; }
 };
 
 /// Lets warpgroups start their products in a fixed rotation, so that the tensor cores work for
@@ -169,33 +185,41 @@ class Turns {
 };
 
 /// A block is one producer warpgroup, and `kGroups` warpgroups of 64 rows that `consume`. In the
-/// first, one thread runs `produce`, and `kAssistants` threads in other warps run `assist`.
+/// first, a thread of each warp has a role: `produce`, `find`, and in some kernels two that
+/// `assist`.
 template <class Block>
 __global__ void __launch_bounds__((Block::kGroups + 1) * kGroupThreads, 1)
     specialised_kernel(const __grid_constant__ typename Block::Arguments arguments) {
-  // The producer hands its registers to the consumers; a block starts with 504 or 512 for a
-  // thread of each warpgroup.
-  constexpr int kConsumerRegisters = Block::kGroups == 3       ? 160
+  // The first warpgroup hands its registers to the consumers.
+  constexpr int kStartRegisters = 512 / (Block::kGroups + 1) / 8 * 8;
+  constexpr int kConsumerRegisters = Block::kGroups == 4       ? 112
+                                     : Block::kGroups == 3     ? 160
                                      : Block::kHasBusyProducer ? 232
                                                                : 240;
   constexpr int kProducerRegisters =
-      512 - Block::kGroups * kConsumerRegisters - (Block::kGroups == 2 ? 8 : 0);
+      kStartRegisters - Block::kGroups * (kConsumerRegisters - kStartRegisters);
 
   extern __shared__ __align__(1024) char shared_bytes[];
-  auto& shared = *reinterpret_cast<typename Block::Shared*>(shared_bytes);
+  // Through a shuffle, or ptxas works the address out again in every step, from a slow register.
+  auto& shared = *static_cast<typename Block::Shared*>(__cvta_shared_to_generic(
+      __shfl_sync(kWholeWarp, cute::cast_smem_ptr_to_uint(shared_bytes), 0)));
   if (threadIdx.x == 0) {
     shared.init_barriers();
     cutlass::arch::fence_view_async_shared();
   }
   __syncthreads();
+  await_earlier_kernels();
 
   const int warp = cutlass::canonical_warp_idx_sync();
   if (warp < kGroupWarps) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    if (warp == 0) {
-      if (cute::elect_one_sync()) Block::produce(arguments, shared);
-    } else if constexpr (Block::kAssistants > 0) {
-      if (warp <= Block::kAssistants && cute::elect_one_sync()) Block::assist(shared, warp - 1);
+    // With an election for each of three roles, ptxas spills.
+    if (warp >= 2) {
+      if constexpr (Block::kHasAssistants) {
+        if (cute::elect_one_sync()) Block::assist(shared, warp - 2);
+      }
+    } else if (cute::elect_one_sync()) {
+      warp == 0 ? Block::produce(arguments, shared) : Block::find(arguments, shared);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();

@@ -3,7 +3,7 @@
 
 #include <cute/tensor.hpp>
 
-#include "core/fragment.cuh"
+#include "core/runs.cuh"
 #include "sm90/arguments.h"
 
 namespace fused_mha::sm90 {
@@ -50,6 +50,24 @@ struct alignas(1024) Tile {
         tile_to_shape(Atom{}, Shape<Int<kCount>, Int<kRows>>{}, cute::Step<_2, _1>{}));
   }
 };
+
+/// The dot product of one row of two tiles, by the quad that holds that row.
+template <class Element, int kRows, int kChannels>
+CUTLASS_DEVICE float dot_rows(Tile<Element, kRows, kChannels>& a,
+                              Tile<Element, kRows, kChannels>& b, unsigned row) {
+  // Both have one swizzle, so any order of runs will do. This one has no bank conflicts.
+  constexpr unsigned kRowRuns = panel_channels(kChannels) * sizeof(Element) / kRunBytes;
+  float sum = 0;
+  unroll<kChannels / 32>([&](int i) {
+    const auto run = [&](auto& tile) {
+      const int half = (row + i) % (kRowRuns / 4);
+      return reinterpret_cast<const uint4*>(
+          tile.panels[i / 2])[row * kRowRuns + 4 * half + quad_lane()];
+    };
+    sum += add_products<Element>(run(a), run(b), 0);
+  });
+  return quad_reduce(sum, cutlass::plus<float>{});
+}
 
 enum class Start { kFromZero, kFromAccumulator };
 

@@ -125,8 +125,7 @@ class Call:
             items_each = math.prod(self._batch[seed.dim() - 1 :]) if seed.dim() > 1 else 0
             params.set_seeds(self.pointer(seed.contiguous()), items_each)
 
-    def ask_for_bias_gradient(self, gradient: Tensor) -> None:
-        """Has the kernels fill `gradient`, which has the bias's shape."""
+    def _ask_for_bias_gradient(self, gradient: Tensor) -> None:
         target = gradient
         shape = layout.mergeable_shape(gradient.shape, self._batch, self._split)
         if not layout.address(self._spread(gradient), self._split):
@@ -134,10 +133,25 @@ class Call:
             self._afterwards.append(lambda: gradient.copy_(target.sum_to_size(gradient.shape)))
         self.params.set_grad_bias(self._over_scores("", target))
 
-    def ask_for_sink_gradient(self, gradient: Tensor) -> None:
-        """Likewise. The kernels sum it only within each item."""
-        offsets = self._operands.q_offsets
-        items = self._batch if offsets is None else (len(offsets) - 1,)
-        each = gradient.new_empty((*items, gradient.shape[-1]), dtype=torch.float32)
-        self.params.set_grad_sinks(self.pointer(each))
-        self._afterwards.append(lambda: gradient.copy_(each.sum_to_size(gradient.shape)))
+    def _summed_into(self, gradient: Tensor | None, shape: tuple[int, ...]) -> int:
+        """Float32 parts, of which `gradient` will be the sum."""
+        if gradient is None:
+            return 0
+        parts = gradient.new_empty(shape, dtype=torch.float32)
+        self._afterwards.append(lambda: gradient.copy_(parts.sum_to_size(gradient.shape)))
+        return self.pointer(parts)
+
+    def ask_for_gradients(
+        self, bias: Tensor | None, slopes: Tensor | None, sinks: Tensor | None
+    ) -> None:
+        """Has the kernels fill those that are given. Each has its input's shape."""
+        if bias is not None and bias.shape[-1] > 1:
+            self._ask_for_bias_gradient(bias)
+            bias = None
+        offsets, (queries, heads) = self._operands.q_offsets, self._operands.q.shape[-3:-1]
+        per_head = (*self._batch, heads) if offsets is None else (len(offsets) - 1, heads)
+        self.params.set_row_gradients(
+            self._summed_into(bias, (*per_head, queries, 1)),
+            self._summed_into(slopes, per_head),
+            self._summed_into(sinks, per_head),
+        )

@@ -55,17 +55,6 @@ def device_obstacle(tensor: Tensor, arch: int) -> str | None:
     return _missing_code(tensor.get_device(), arch, tensor.dtype)
 
 
-def gradient_obstacle(operands: Operands, wanted: Sequence[bool]) -> str | None:
-    """A row of dS sums to nearly 0. The kernels take its offset from the rounded output, which is
-    too coarse for the gradients that are sums along a row."""
-    _, _, _, wants_bias, wants_slopes, _ = wanted
-    if wants_slopes:
-        return "no kernel makes the gradient of alibi_slopes"
-    if wants_bias and operands.bias is not None and operands.bias.shape[-1] == 1:
-        return "no kernel makes the gradient of a bias that is the same for all keys"
-    return None
-
-
 def forward_call(operands: Operands, options: Options, gpu: Gpu) -> tuple[Call, Results]:
     operands = unpack(operands, options)
     results = out, lse, residual = empty_results(operands)
@@ -103,11 +92,8 @@ def backward_call(
     call.params.set_gradients(
         call.input("the gradient of out", upstream.grad_out), grad_lse, *outputs
     )
-    grad_bias, _, grad_sinks = gradients[3:]
-    if grad_bias is not None:
-        call.ask_for_bias_gradient(grad_bias)
-    if grad_sinks is not None:
-        call.ask_for_sink_gradient(grad_sinks)
+    if any(wanted[3:]):
+        call.ask_for_gradients(*gradients[3:])
     return call, tuple(
         g if is_wanted else None for g, is_wanted in zip(gradients, wanted, strict=True)
     )
@@ -136,7 +122,7 @@ def forward(operands: Operands, options: Options) -> Results | None:
 def backward(
     upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool]
 ) -> Gradients | None:
-    if device_obstacle(operands.q, options.arch) or gradient_obstacle(operands, wanted):
+    if device_obstacle(operands.q, options.arch):
         return None
     gpu = gpu_of(operands.q.get_device(), options.arch)
     call, gradients = backward_call(upstream, operands, options, wanted, gpu)

@@ -100,7 +100,7 @@ TEST(Plan, FewKeyTilesAreSplitOverTheGpu) {
   problem.batch = problem.kv_heads = 1;
   problem.keys = 77;
   for (int arch : kArchs) {
-    EXPECT_GT(planned({problem}, Direction::kBackward, arch).launches.at(0).partition.splits, 8);
+    EXPECT_GT(planned({problem}, Direction::kBackward, arch).launches.back().partition.splits, 8);
   }
 }
 

@@ -95,7 +95,7 @@ struct Bias {
 };
 
 /// Has the bias's type, and is summed along its strides of 0. The bias must broadcast there too,
-/// and that must not be along keys.
+/// and that must not be along keys: `grad_row_bias` is for that.
 struct BiasGradient {
   void* data = nullptr;
   ScoreStrides strides;
@@ -169,7 +169,9 @@ struct Params {
   Output grad_q, grad_k, grad_v;
   const float* grad_lse = nullptr;  ///< Laid out as `lse`.
   BiasGradient grad_bias;
-  float* grad_sinks = nullptr;  ///< `[item, head]`, contiguous.
+  float* grad_row_bias = nullptr;  ///< Of a bias that is the same for all keys, laid out as `lse`.
+  float* grad_sinks = nullptr;     ///< These two are `[item, head]`, contiguous.
+  float* grad_alibi_slopes = nullptr;
 
   void* workspace = nullptr;  ///< Aligned to 16 bytes; its contents do not matter.
   size_t workspace_size = 0;
