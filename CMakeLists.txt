@@ -42,6 +42,7 @@ target_compile_options(fused_mha_internals INTERFACE
 add_library(fused_mha STATIC
   csrc/core/schedule.cu
   csrc/core/side_kernels.cu
+  csrc/core/split.cu
   csrc/core/survey.cu
   csrc/host/checks.cpp
   csrc/host/device.cpp

@@ -10,7 +10,6 @@ import torch
 import fused_mha
 from fused_mha.arch import chosen_arch
 
-HALVES = (torch.float16, torch.bfloat16)
 DIFFERENTIABLE = ("q", "k", "v", "bias", "alibi_slopes", "sinks")
 TYPICAL_SUM = 16  # Of the products in a score, for inputs of size 1.
 
@@ -22,14 +21,10 @@ def own_arch():
     return 10 * major + minor
 
 
-def kernel_family(dtype):
-    """Of the kernels that should serve `dtype` on the GPU."""
+def kernel_family():
+    """Of the kernels that should serve the GPU."""
     arch = chosen_arch() or own_arch()
-    if dtype in HALVES and arch >= 80:
-        return "sm90" if arch == 90 else "sm80"
-    if dtype == torch.float16 and arch >= 70:
-        return "sm75" if arch >= 75 else "sm70"
-    return "sm50"
+    return "sm90" if arch == 90 else f"sm{max(sm for sm in (50, 70, 75, 80) if sm <= arch)}"
 
 
 def make_qkv(
@@ -95,7 +90,7 @@ def expected_backend(q, k, v):
     sizes = (*q.shape, *k.shape, *v.shape)
     fits = min(sizes) > 0 and max(q.shape[-1], v.shape[-1]) <= 256
     on_kernels = q.is_cuda and q.dtype != torch.float64 and fits
-    return kernel_family(q.dtype) if on_kernels else "pytorch"
+    return kernel_family() if on_kernels else "pytorch"
 
 
 def assert_close(name, got, exact, plain, dtype, cancelling=0):

@@ -59,7 +59,7 @@ def test_compiled_code_follows_the_choice():
 
 def test_backward_follows_forward(gpu, monkeypatch):
     q, k, v = (t.requires_grad_() for t in make_qkv(gpu, torch.float16))
-    expected, out = kernel_family(q.dtype), fused_mha.attention(q, k, v)
+    expected, out = kernel_family(), fused_mha.attention(q, k, v)
     kernels = set()
 
     def recording(call, q, gpu, backward, run=cuda._run):

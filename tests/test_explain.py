@@ -104,21 +104,21 @@ def test_shows_only_the_copies_that_the_hardware_needs():
 
 @needs_kernels
 @pytest.mark.parametrize(
-    ("arch", "kilobytes", "backends"),
+    ("arch", "kilobytes", "backend"),
     [
-        (50, 48, "sm50 sm50 sm50"),
-        (61, 48, "sm50 sm50 sm50"),
-        (70, 96, "sm70 sm50 sm50"),
-        (75, 64, "sm75 sm50 sm50"),
-        (80, 163, "sm80 sm80 sm50"),
-        (89, 99, "sm80 sm80 sm50"),
-        (90, 227, "sm90 sm90 sm50"),
-        (120, 99, "sm80 sm80 sm50"),
+        (50, 48, "sm50"),
+        (61, 48, "sm50"),
+        (70, 96, "sm70"),
+        (75, 64, "sm75"),
+        (80, 163, "sm80"),
+        (89, 99, "sm80"),
+        (90, 227, "sm90"),
+        (120, 99, "sm80"),
     ],
 )
-def test_any_build_plans_for_any_gpu(arch, kilobytes, backends):
+def test_any_build_plans_for_any_gpu(arch, kilobytes, backend):
     dtypes = (torch.float16, torch.bfloat16, torch.float32)
     explanations = [explain(*meta_qkv(dtype), arch=arch) for dtype in dtypes]
-    assert " ".join(e.backend for e in explanations) == backends
+    assert {e.backend for e in explanations} == {backend}
     launches = [launch for e in explanations for launch in e.forward + e.backward]
     assert max(launch.shared_bytes for launch in launches) <= kilobytes * 1024

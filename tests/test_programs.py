@@ -1,9 +1,11 @@
 """The benchmark, the example and the code in the docs."""
 
 import json
+import random
 import re
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
 import pytest
@@ -80,6 +82,18 @@ def test_the_example_learns_as_pytorch_does():
     ours, theirs = ([float(loss) for loss in column] for column in zip(*rows, strict=True))
     assert ours[-1] < ours[0] - 1
     assert ours == pytest.approx(theirs, rel=0.01)
+
+
+def test_the_audio_example_ranks_the_dtypes(tmp_path):
+    path = tmp_path / "noise.wav"
+    with wave.open(str(path), "wb") as file:
+        file.setparams((1, 3, 44100, 0, "NONE", ""))
+        file.writeframes(random.Random(0).randbytes(3 * 4000))
+    command = [sys.executable, ROOT / "examples" / "roformer.py", path]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ratios = dict(re.findall(r"^(\w+) +fused_mha .* ([\d.]+)$", output, re.MULTILINE))
+    full, half, brain = (float(ratios[name]) for name in ("float32", "float16", "bfloat16"))
+    assert full > half + 30 > brain + 40
 
 
 @pytest.mark.parametrize(

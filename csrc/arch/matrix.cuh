@@ -44,8 +44,8 @@ struct alignas(16) PaddedTile {
   }
 
   /// For a product that sums over rows.
-  CUTLASS_DEVICE Matrix<T, kPitch, false> transposed_from(int column) const {
-    return {&rows[0][column]};
+  CUTLASS_DEVICE Matrix<T, kPitch, false> transposed_from(int column, int row = 0) const {
+    return {&rows[row][column]};
   }
 };
 

@@ -5,6 +5,7 @@
 #include "core/dropout.h"
 #include "core/masks.h"
 #include "core/scale.h"
+#include "core/split.h"
 
 namespace fused_mha {
 
@@ -60,6 +61,7 @@ struct ForwardArguments {
   Destination out;
   float *lse, *lse_residual;  ///< May be null.
   RowLayout lse_layout;
+  SplitFactors split;
 };
 
 /// A gradient goes to `sums` if those exist, and else times `factor` to `destination`.
@@ -89,6 +91,7 @@ struct BackwardArguments {
   PartialSums grad_q_sums;  ///< Exist only in `Pass::kDqDkDv`.
   RowSums row_sums;         ///< Where they exist, dS leaves out the slope of a softcap.
   BiasPass bias_pass;
+  SplitFactors split;
 
   /// Of the first query of `head` in a work item's item.
   CUTLASS_HOST_DEVICE int64_t first_statistic(const Work& work, int head) const {

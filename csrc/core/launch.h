@@ -24,7 +24,9 @@ inline cudaError_t launch_function(const void* kernel, dim3 blocks, int threads,
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  const bool overlaps = family_for(params.problem.arch, params.problem.dtype) == 90;
+  const Problem& problem = params.problem;
+  const bool overlaps =
+      family_for(problem.arch, problem.dtype, !problem.forward_without_workspace) == 90;
   const cudaLaunchConfig_t config{blocks,        dim3(threads), size_t(shared_bytes),
                                   params.stream, &overlap,      overlaps};
   return cudaLaunchKernelExC(&config, kernel, arguments);

@@ -5,32 +5,43 @@
 
 namespace fused_mha {
 
-/// For a warp's 16 rows from `row` of the work item on, and the columns from `column` on. Warps
-/// that share rows have different `part`s, so each sum has one thread, and a fixed order.
-template <class Source, class Scores>
+/// Adds `values` to a term, for a warp's 16 rows from `row` of the work item on, and the columns
+/// from `column` on. Warps that share rows have different `part`s, so each sum has a fixed order.
+template <RowSums::Term kTerm, class Source, class Scores>
 CUTLASS_DEVICE void add_row_sums(const BackwardArguments<Source>& arguments, const Work& work,
-                                 int row, int column, int part, Scores& probabilities,
-                                 Scores& grad_scores) {
+                                 int row, int column, int part, Scores& values) {
   const RowSums& to = arguments.row_sums;
+  if (kTerm >= to.terms) return;
   const Lane lane;
   const int first_row = work.first_row + row;
-  const auto add = [&](RowSums::Term term, Scores& values, auto weight) {
-    float* const sums = to.of(term, work.split * RowSums::kPartsPerSplit + part) +
-                        arguments.first_statistic(work, work.head) + first_row;
-    unroll<kLaneRows>([&](int r) {
-      float sum = 0;
-      unroll<kColumnsOf<Scores> / 4>(
-          [&](int c) { sum = fmaf(by_row(values)(r, c), weight(r, c), sum); });
-      sum = quad_reduce(sum, cutlass::plus<float>{});
-      if (lane.column(0) == 0 && first_row + lane.row(r) < work.visibility.rows)
-        atomicAdd(sums + lane.row(r), sum);
+  float* const sums = to.of(kTerm, work.split * RowSums::kPartsPerSplit + part) +
+                      arguments.first_statistic(work, work.head) + first_row;
+  const auto distance = distances(work, first_row, column);
+  unroll<kLaneRows>([&](int r) {
+    float sum = 0;
+    unroll<kColumnsOf<Scores> / 4>([&](int c) {
+      sum += by_row(values)(r, c) * (kTerm == RowSums::kGradScores ? 1 : distance(r, c));
     });
-    __syncwarp();
-  };
-  add(RowSums::kGradScores, grad_scores, [](int, int) { return 1.0f; });
-  if (to.terms == 1) return;
-  add(RowSums::kGradScoresByDistance, grad_scores, distances(work, first_row, column));
-  add(RowSums::kProbabilitiesByDistance, probabilities, distances(work, first_row, column));
+    sum = quad_reduce(sum, cutlass::plus<float>{});
+    if (lane.column(0) == 0 && first_row + lane.row(r) < work.visibility.rows)
+      atomicAdd(sums + lane.row(r), sum);
+  });
+  __syncwarp();
+}
+
+/// Multiplies `grad_scores` by `probabilities`, which completes dS, and adds to any row sums.
+template <bool kMaySumRows, class Source, class Scores>
+CUTLASS_DEVICE void finish_grad_scores(const BackwardArguments<Source>& arguments, const Work& work,
+                                       int row, int column, int part, Scores& probabilities,
+                                       Scores& grad_scores) {
+  const bool sums_rows = kMaySumRows && arguments.row_sums.data;
+  if (sums_rows)
+    add_row_sums<RowSums::kProbabilitiesByDistance>(arguments, work, row, column, part,
+                                                    probabilities);
+  unroll<kColumnsOf<Scores> / 2>([&](int i) { grad_scores(i) *= probabilities(i); });
+  if (!sums_rows) return;
+  add_row_sums<RowSums::kGradScores>(arguments, work, row, column, part, grad_scores);
+  add_row_sums<RowSums::kGradScoresByDistance>(arguments, work, row, column, part, grad_scores);
 }
 
 }  // namespace fused_mha

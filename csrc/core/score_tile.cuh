@@ -75,7 +75,8 @@ class ScoreTile {
 
   /// Whether `apply` would do no more than add a staged 16-bit bias.
   CUTLASS_DEVICE bool only_adds_bias() const {
-    return kIsBias && (step_.word & (Step::kBiased | Step::kHides)) == Step::kBiased &&
+    return kIsBias && sizeof(Element) == 2 &&
+           (step_.word & (Step::kBiased | Step::kHides)) == Step::kBiased &&
            !scoring_.bias.is_float32;
   }
 

@@ -3,59 +3,13 @@
 #include <cub/block/block_reduce.cuh>
 
 #include "core/launch.h"
+#include "core/row_blocks.cuh"
 #include "core/runs.cuh"
-#include "core/store.cuh"
 
 namespace fused_mha {
 namespace {
 
-constexpr int kThreads = 256;
-
-/// Deals the 16-row blocks of all heads out to threads.
-struct RowBlocks {
-  struct Block {
-    int item, unit;
-    int first_row;  ///< Within the item.
-    int slot_row;   ///< Within the unit.
-    Extent extent;
-    Corner corner;
-  };
-
-  int count;
-  cutlass::FastDivmod batch, heads, per_head;
-  Side side;
-
-  RowBlocks(const Side& side, int units, int batch, int heads, int per_head)
-      : count(units * per_head), batch(batch), heads(heads), per_head(per_head), side(side) {}
-
-  /// A block of rows is dealt to so many `lanes`.
-  int grid(int lanes = 32) const { return cutlass::ceil_div(count, kThreads / lanes); }
-
-  /// Negative past the end. It runs backwards: the attention kernel before this one left its last
-  /// items in L2, and the one after wants its first items there.
-  CUTLASS_DEVICE int index(int lanes = 32) const {
-    return count - 1 - (blockIdx.x * (kThreads / lanes) + threadIdx.x / lanes);
-  }
-
-  /// Heads vary fastest, as they do in most tensors.
-  CUTLASS_DEVICE Block at(int index) const {
-    Block block{};
-    Corner& corner = block.corner;
-    int slot;
-    block.item = per_head.divmod(slot, heads.divmod(corner.head, index));
-    corner.outer = batch.divmod(corner.batch, block.item);
-    block.unit = block.item * heads.divisor + corner.head;
-    block.first_row = block.slot_row = slot * kWarpRows;
-    if (side.is_packed()) {
-      block.item = side.item_of_slot(slot, kWarpRows);
-      block.first_row -= side.first_slot(block.item, kWarpRows) * kWarpRows;
-    }
-    block.extent = side.extent(block.item);
-    corner.row = block.extent.offset + block.first_row;
-    corner.end_row = block.extent.offset + block.extent.stored;
-    return block;
-  }
-};
+constexpr int kThreads = RowBlocks::kThreads;
 
 /// Forward's log-sum-exp with its residual.
 struct SavedLse {
@@ -284,11 +238,8 @@ cudaError_t prepare_backward(const Params& params, const RowStatistics& statisti
                              bool makes_delta, int* counters, int counter_count,
                              const PartialSums& grad_q_sums) {
   const Problem& problem = params.problem;
-  const Side side = Sequences(params).queries;
-  const int heads = static_cast<int>(problem.heads);
-  const RowBlocks blocks(side, heads * (side.is_packed() ? 1 : side.items),
-                         static_cast<int>(problem.batch), heads,
-                         statistics.padded_rows / kWarpRows);
+  const RowBlocks blocks = RowBlocks::padded(
+      problem, Sequences(params).queries, static_cast<int>(problem.heads), statistics.padded_rows);
   return launch(
       makes_delta
           ? for_dtype(problem.dtype, [](auto x) { return &prepare_backward_kernel<decltype(x)>; })

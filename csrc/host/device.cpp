@@ -8,7 +8,7 @@ namespace {
 /// Any built kernel of the family that serves `arch` and `dtype`.
 Status find_built(int arch, DType dtype, const Kernel*& found) {
   FUSED_MHA_TRY(check_target(arch, dtype));
-  const int family = family_for(arch, dtype);
+  const int family = family_for(arch, dtype, /*may_split=*/true);
   for (const Kernel& kernel : kernel_table()) {
     found = &kernel;
     if (kernel.family == family && kernel.function(dtype)) return {};

@@ -7,14 +7,15 @@ namespace fused_mha {
 
 inline constexpr int kOldestArch = 50;
 
+/// Whether it multiplies `dtype` as it is. Otherwise attention splits the inputs first.
 constexpr bool family_takes(int family, DType dtype) {
   return family == 50 || dtype == DType::kFloat16 || (dtype == DType::kBFloat16 && family >= 80);
 }
 
-/// The tensor-core family of `arch` if that takes `dtype`, and else the FMA family.
-constexpr int family_for(int arch, DType dtype) {
+/// The tensor-core family of `arch`, unless that would have to split and may not. Else the FMA one.
+constexpr int family_for(int arch, DType dtype, bool may_split) {
   const int own = arch == 90 ? 90 : arch >= 80 ? 80 : arch >= 75 ? 75 : arch >= 70 ? 70 : 50;
-  return family_takes(own, dtype) ? own : 50;
+  return may_split || family_takes(own, dtype) ? own : 50;
 }
 
 /// The bytes that one block may have, from the CUDA programming guide's table.

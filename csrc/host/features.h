@@ -53,6 +53,10 @@ inline bool can_stage_bias(const Params& params, Pass pass) {
   return bias_has_aligned_rows(params) && !sums_queries;
 }
 
+inline bool has_workspace(const Problem& problem, Pass pass) {
+  return pass != Pass::kOut || !problem.forward_without_workspace;
+}
+
 /// See `RowSums`.
 inline bool needs_row_sums(const Params& params) {
   return params.grad_sinks || params.grad_alibi_slopes || params.grad_row_bias;

@@ -17,6 +17,7 @@ struct Tiling {
   int head_size, value_size;  ///< The largest that the kernel takes.
   int rows, columns;          ///< A block owns `rows`, and streams `columns` at a time.
   Variant variant;
+  bool is_split;  ///< It serves the dtypes that its family does not take as they are.
 
   constexpr Owner owner() const {
     return pass == Pass::kOut || pass == Pass::kDq || pass == Pass::kDbias ? Owner::kQueries

@@ -38,9 +38,11 @@ class Call {
     const Launch& launch = plan_.launches.front();
     const Tiling& tiling = launch.kernel->tiling;
     ForwardArguments<Source> to{};
-    FUSED_MHA_TRY(tensors_.map(params_.q, tensors_.q, tiling.rows, tiling.head_size, to.q));
-    FUSED_MHA_TRY(tensors_.map(params_.k, tensors_.k, tiling.columns, tiling.head_size, to.k));
-    FUSED_MHA_TRY(tensors_.map(params_.v, tensors_.v, tiling.columns, tiling.value_size, to.v));
+    const Split& split = plan_.split;
+    FUSED_MHA_TRY(map(params_.q, split.q, tensors_.q, tiling.rows, tiling.head_size, to.q));
+    FUSED_MHA_TRY(map(params_.k, split.k, tensors_.k, tiling.columns, tiling.head_size, to.k));
+    FUSED_MHA_TRY(map(params_.v, split.v, tensors_.v, tiling.columns, tiling.value_size, to.v));
+    to.split = split_factors(Owner::kQueries);
     to.scheduler = Scheduler(params_, launch.partition, counter(0));
     to.scoring = scoring(launch);
     if (to.scoring.bias_is_staged) FUSED_MHA_TRY(tensors_.map_bias(tiling.rows, to.bias));
@@ -50,7 +52,7 @@ class Call {
     to.lse_residual = params_.lse_residual;
     to.lse_layout = RowLayout(params_);
 
-    FUSED_MHA_TRY(make_survey(params_, plan_.survey));
+    FUSED_MHA_TRY(read_inputs());
     return run(launch, to, counter(0));
   }
 
@@ -88,7 +90,7 @@ class Call {
                       params_.bias.is_float32};
     }
 
-    FUSED_MHA_TRY(make_survey(params_, plan_.survey));
+    FUSED_MHA_TRY(read_inputs());
     const RowSums& row_sums = first.row_sums;
     if (row_sums.data) {
       FUSED_MHA_TRY(
@@ -164,6 +166,33 @@ class Call {
     return to;
   }
 
+  /// Surveys them, and splits them.
+  Status read_inputs() const {
+    if (plan_.split.parts) FUSED_MHA_TRY(split_inputs(params_, plan_.split));
+    return as_status(make_survey(params_, plan_.survey));
+  }
+
+  /// Maps an input, or else its split form.
+  template <class Source>
+  Status map(const Input& input, const Split::Tensor& split, Shape shape, int rows, int channels,
+             Source& to) const {
+    if (!plan_.split.parts) return tensors_.map(input, shape, rows, channels, to);
+    shape.heads *= plan_.split.parts;
+    shape.channels = split.view.strides.row;
+    return tensors_.map({split.view.data, split.view.strides}, shape, rows, channels, to);
+  }
+
+  SplitFactors split_factors(Owner owner) const {
+    const Split& split = plan_.split;
+    SplitFactors to{split.q.factors, split.grad_out.factors, split.k.factors,
+                    split.v.factors, split.channels,         split.scales_channels};
+    if (owner == Owner::kKeys) {
+      std::swap(to.owned, to.streamed);
+      std::swap(to.owned_value, to.streamed_value);
+    }
+    return to;
+  }
+
   SumsShape bias_shape() const {
     const PerDimension sizes = own_sizes(problem_, params_.grad_bias.strides);
     Side rows;
@@ -178,11 +207,13 @@ class Call {
     const bool owns_keys = tiling.owner() == Owner::kKeys;
     const int queries = owns_keys ? tiling.columns : tiling.rows;
     const int keys = owns_keys ? tiling.rows : tiling.columns;
-    FUSED_MHA_TRY(tensors_.map(params_.q, tensors_.q, queries, tiling.head_size, to.owned));
-    FUSED_MHA_TRY(
-        tensors_.map(params_.grad_out, tensors_.out, queries, tiling.value_size, to.owned_value));
-    FUSED_MHA_TRY(tensors_.map(params_.k, tensors_.k, keys, tiling.head_size, to.streamed));
-    FUSED_MHA_TRY(tensors_.map(params_.v, tensors_.v, keys, tiling.value_size, to.streamed_value));
+    const Split& split = plan_.split;
+    FUSED_MHA_TRY(map(params_.q, split.q, tensors_.q, queries, tiling.head_size, to.owned));
+    FUSED_MHA_TRY(map(params_.grad_out, split.grad_out, tensors_.out, queries, tiling.value_size,
+                      to.owned_value));
+    FUSED_MHA_TRY(map(params_.k, split.k, tensors_.k, keys, tiling.head_size, to.streamed));
+    FUSED_MHA_TRY(map(params_.v, split.v, tensors_.v, keys, tiling.value_size, to.streamed_value));
+    to.split = split_factors(tiling.owner());
     if (owns_keys) {
       std::swap(to.owned, to.streamed);
       std::swap(to.owned_value, to.streamed_value);

@@ -131,7 +131,6 @@ Partition make_partition(const Params& params, const Kernel& kernel, DeviceFacts
   const Problem& problem = params.problem;
   const Tiling& tiling = kernel.tiling;
   const bool owns_keys = tiling.owner() == Owner::kKeys, is_forward = tiling.pass == Pass::kOut;
-  const bool has_workspace = !is_forward || !problem.forward_without_workspace;
   const Workload load = measure(params, tiling);
   const int resident = resident_blocks(kernel, device);
   const Sequences sequences(params);
@@ -156,8 +155,8 @@ Partition make_partition(const Params& params, const Kernel& kernel, DeviceFacts
   }
 
   const int shares = partition.heads * partition.splits;
-  is_ordered = depends_on_data(params) && has_workspace && partition.work_items() > resident &&
-               partition.slots() <= kMostOrderedSlots;
+  is_ordered = depends_on_data(params) && has_workspace(problem, tiling.pass) &&
+               partition.work_items() > resident && partition.slots() <= kMostOrderedSlots;
   if (is_ordered) {
     partition.tail_units = std::min(ceil_div(kTailWaves * resident, partition.slots()), shares);
   } else if (is_banded(problem)) {

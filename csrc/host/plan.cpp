@@ -14,7 +14,7 @@ using cutlass::round_up;
 /// The cheapest kernel for `pass` among those of the smallest head sizes that fit, or null.
 const Kernel* find_kernel(const Params& params, Pass pass, Variant variant, DeviceFacts device) {
   const Problem& problem = params.problem;
-  const int family = family_for(device.arch, problem.dtype);
+  const int family = family_for(device.arch, problem.dtype, has_workspace(problem, pass));
   const int shared_bytes = std::min(device.shared_bytes, shared_memory_limit(device.arch));
   const auto leaves_room_idle = [&](const Kernel& kernel) {
     return blocks_by_registers(kernel) * kernel.code.shared_bytes > shared_bytes;
@@ -23,6 +23,7 @@ const Kernel* find_kernel(const Params& params, Pass pass, Variant variant, Devi
   for (const Kernel& kernel : kernel_table()) {
     const Tiling& tiling = kernel.tiling;
     if (kernel.family != family || !kernel.serves(pass) || tiling.variant != variant ||
+        tiling.is_split == family_takes(family, problem.dtype) ||
         kernel.code.shared_bytes > shared_bytes || tiling.head_size < problem.head_size ||
         tiling.value_size < problem.value_size) {
       continue;
@@ -41,8 +42,7 @@ const Kernel* find_kernel(const Params& params, Pass pass, Variant variant, Devi
 const Kernel* find_kernel(const Params& params, Pass pass, DeviceFacts device) {
   const Variant variant = variant_for(params, pass);
   const Kernel* const narrow = find_kernel(params, pass, variant, device);
-  const Kernel* const any =
-      variant == Variant::kPlain ? nullptr : find_kernel(params, pass, Variant::kAny, device);
+  const Kernel* const any = find_kernel(params, pass, Variant::kAny, device);
   return any && (!narrow || any->tiling.head_size < narrow->tiling.head_size) ? any : narrow;
 }
 
@@ -80,9 +80,8 @@ class Planner {
     const int items = pass == Pass::kDbias ? cut_bias_pass(launch) : cut(launch);
     launch.blocks =
         kernel->is_persistent() ? std::min(items, resident_blocks(*kernel, device_)) : items;
-    const bool has_workspace = pass != Pass::kOut || !problem_.forward_without_workspace;
-    launch.counts =
-        has_workspace && items > launch.blocks && (is_banded(problem_) || depends_on_data(params_));
+    launch.counts = has_workspace(problem_, pass) && items > launch.blocks &&
+                    (is_banded(problem_) || depends_on_data(params_));
     return {};
   }
 
@@ -107,24 +106,18 @@ class Planner {
   }
 
   void add_backward_buffers() {
-    // Packed items lie in slots of 16 rows, as one item whose last tile may start anywhere.
     const Side& side = sequences_.queries;
     const int items = side.is_packed() ? 1 : side.items;
-    const int queries = side.is_packed()
-                            ? side.slots(PartialSums::kBlockRows) * PartialSums::kBlockRows
-                            : side.size;
+    const int queries = slotted_rows(side);
     const auto reserve_gradient = [&](int splits, int64_t heads, int64_t rows, int channels) {
       return reserve_sums(splits, items * static_cast<int>(heads), static_cast<int>(rows),
                           channels);
     };
 
     RowStatistics& statistics = plan_.statistics;
+    statistics.padded_rows = padded_rows(Owner::kQueries);
     for (const Launch& launch : plan_.launches) {
       const Tiling& tiling = launch.kernel->tiling;
-      const int tile = tiling.owner() == Owner::kKeys ? tiling.columns : tiling.rows;
-      statistics.padded_rows = std::max(
-          statistics.padded_rows, side.is_packed() ? queries + tile : round_up(queries, tile));
-
       const int splits = launch.partition.splits;
       if (launch.pass == Pass::kDqDkDv) {
         plan_.grad_q = reserve_gradient(1, problem_.heads, queries, tiling.head_size);
@@ -144,7 +137,10 @@ class Planner {
     const int64_t rows = items * problem_.heads * statistics.padded_rows;
     statistics.lse_log2 = reserve<float>(rows);
     statistics.minus_delta = reserve<float>(rows);
-    if (variant_for(params_, Pass::kDq) != Variant::kPlain)
+    const auto takes_bias = [](const Launch& launch) {
+      return takes(launch.kernel->tiling.variant, Variant::kBias);
+    };
+    if (std::any_of(plan_.launches.begin(), plan_.launches.end(), takes_bias))
       statistics.exact_lse = reserve<float2>(rows);
 
     Launch& first = plan_.launches.front();
@@ -156,7 +152,69 @@ class Planner {
     }
   }
 
+  void add_split(Direction direction) {
+    if (!plan_.launches.front().kernel->tiling.is_split) return;
+    Split& split = plan_.split;
+    split.parts = split_parts(problem_.dtype);
+    split.q = reserve_parts(Owner::kQueries, problem_.head_size);
+    split.k = reserve_parts(Owner::kKeys, problem_.head_size);
+    split.v = reserve_parts(Owner::kKeys, problem_.value_size);
+    if (direction == Direction::kBackward)
+      split.grad_out = reserve_parts(Owner::kQueries, problem_.value_size);
+
+    const int kv_heads = static_cast<int>(problem_.kv_heads);
+    const int pitch =
+        static_cast<int>(std::max(split.k.view.strides.row, split.v.view.strides.row));
+    const size_t entries =
+        size_t{ChannelFactors::kTensors} * sequences_.keys.items * kv_heads * pitch;
+    constexpr int kMostChannels =
+        256;  // A kernel reads a factor for each channel that it may have.
+    split.channels = {reserve<float>(entries + kMostChannels), kv_heads, pitch};
+    const size_t start = plan_.workspace_bytes;
+    split.scales_channels = reserve<int>(1);
+    split.levels = {reserve<uint8_t>(entries), kv_heads, pitch};
+    split.scratch_bytes = plan_.workspace_bytes - start;
+  }
+
  private:
+  const Side& side_of(Owner rows) const {
+    return rows == Owner::kKeys ? sequences_.keys : sequences_.queries;
+  }
+
+  /// Packed items lie in slots of 16 rows, as one item.
+  static int slotted_rows(const Side& side) {
+    return side.is_packed() ? side.slots(PartialSums::kBlockRows) * PartialSums::kBlockRows
+                            : side.size;
+  }
+
+  /// So many that any launch can read any tile whole. A packed one may start anywhere.
+  int padded_rows(Owner rows) const {
+    const Side& side = side_of(rows);
+    int padded = 0;
+    for (const Launch& launch : plan_.launches) {
+      const Tiling& tiling = launch.kernel->tiling;
+      const int tile = tiling.owner() == rows ? tiling.rows : tiling.columns;
+      padded = std::max(padded,
+                        side.is_packed() ? slotted_rows(side) + tile : round_up(side.size, tile));
+    }
+    return padded;
+  }
+
+  Split::Tensor reserve_parts(Owner rows, int64_t channels) {
+    const Side& side = side_of(rows);
+    const bool is_packed = side.is_packed();
+    const int64_t heads = rows == Owner::kKeys ? problem_.kv_heads : problem_.heads;
+    const int64_t items = is_packed ? 1 : side.items;
+    const int64_t row = round_up(static_cast<int>(channels), kRunBytes / 2);
+    const int64_t part = row * (is_packed ? side.total : side.size);
+    const int64_t item = part * plan_.split.parts * heads, step = is_packed ? 0 : item;
+    const int padded = padded_rows(rows);
+    return {{reserve<uint16_t>(items * item), {step * problem_.batch, step, row, part}},
+            {reserve<float>(items * heads * padded),
+             is_packed ? PartialSums::kBlockRows : heads * padded, padded},
+            padded};
+  }
+
   template <class T>
   T* reserve(size_t count) {
     constexpr size_t kAlignment = 256;
@@ -258,6 +316,7 @@ Status make_plan(const Params& params, Direction direction, DeviceFacts device, 
   }
   planner.add_counters();
   planner.add_survey();
+  planner.add_split(direction);
   return {};
 }
 

@@ -37,6 +37,7 @@ struct Plan {
   std::vector<Launch> launches;
   int* counters = nullptr;  ///< One per launch.
   Survey survey;
+  Split split;
   RowStatistics statistics;
   PartialSums grad_q, grad_k, grad_v;
   size_t workspace_bytes = 0;

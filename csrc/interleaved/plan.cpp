@@ -20,7 +20,9 @@ int cut(Product& product, const Tiling& tiling, int span) {
 
 Plan make_plan(const Params& params, DeviceFacts device, Kind kind, const Product& direct,
                const Product& transposed) {
-  Plan plan{std::min(family_for(device.arch, params.dtype), 80), nullptr, {direct, transposed}};
+  Plan plan{std::min(family_for(device.arch, params.dtype, /*may_split=*/false), 80),
+            nullptr,
+            {direct, transposed}};
   Arguments& arguments = plan.arguments;
   const int64_t units = params.batch * params.heads;
   const auto blocks = [&](const Tiling& tiling, int span = 1) {

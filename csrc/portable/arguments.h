@@ -16,16 +16,16 @@ struct Tiling : fused_mha::Tiling {
   /// built.
   constexpr int shared_bytes(int family) const {
     const auto tile = [&](int tile_rows, int tile_columns) {
-      return tile_rows * (tile_columns * (family == 50 ? 4 : 2) + 16);
+      return (is_split ? 2 : 1) * tile_rows * (tile_columns * (family == 50 ? 4 : 2) + 16);
     };
-    constexpr int kSmallMembers = 768;
+    const int small_members = is_split ? 1792 : 768;
     const bool is_forward = pass == Pass::kOut;
     const int home = tile(rows, head_size) + (is_forward ? 0 : tile(rows, value_size));
     const int slots = (family == 80 ? 2 : 1) * tile(columns + (resident ? 0 : rows), chunk);
     const int score_tiles = is_forward                ? family < 75
                             : owner() == Owner::kKeys ? 2
                                                       : pass == Pass::kDq;
-    return (resident ? home : 0) + slots + score_tiles * tile(rows, columns) + kSmallMembers;
+    return (resident ? home : 0) + slots + score_tiles * tile(rows, columns) + small_members;
   }
 
   Kernel describe(const char* name, int family, Code code) const {

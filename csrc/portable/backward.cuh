@@ -18,12 +18,13 @@
 
 namespace fused_mha::portable {
 
-template <class Arch, const Tiling& kTiling>
+template <class Arch, class Element, const Tiling& kTiling>
 struct Backward {
   using Arguments = BackwardArguments<Source>;
-  using Element = typename Arch::Element;
   using Stored = typename Arch::Stored;
-  using Feed = Pipeline<Arch, kTiling>;
+  static constexpr bool kIsSplit = kTiling.is_split;
+  static constexpr int kParts = kPartsOf<Element, kIsSplit>;
+  using Feed = Pipeline<Arch, kTiling, kParts>;
 
   static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns, kChunk = kTiling.chunk;
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
@@ -34,7 +35,13 @@ struct Backward {
   static constexpr bool kMayDrop = takes(kVariant, Variant::kDropout),
                         kSumsScores = kTiling.pass == Pass::kDbias;
 
-  using ScorePart = WarpPart<kRows, kColumns, kWarps, kSumsScores ? kStoreColumns : 16>;
+  static constexpr bool kMaySumRows = kTiling.pass == Pass::kDq && kVariant == Variant::kAny;
+
+  /// Each strip of a split operand is a product of its own, so wide ones pay where they fit.
+  static constexpr bool kHasWideStrips =
+      kSumsScores || (kIsSplit && kRows * kColumns >= kWarps * kWarpRows * kStoreColumns);
+  using ScorePart = WarpPart<kRows, kColumns, kWarps, kHasWideStrips ? kStoreColumns : 16>;
+  using Left = SharedOperand<Arch, kRows, kColumns, ScorePart::kColumns, kParts, kIsSplit>;
   using Scored = ScoreTile<Element, kOwner, ScorePart::kColumns, kVariant>;
   using GradientPart = WarpPart<kRows, kChunk, kWarps, kStoreColumns>;
   /// A number for each query that a lane has scores of, in each of its row blocks.
@@ -45,8 +52,8 @@ struct Backward {
     typename Feed::template Home<kHeadSize> owned;
     typename Feed::template Home<kValueSize> owned_value;
     typename Feed::Shared feed;
-    PaddedTile<Stored, kOwnsKeys ? kRows : 1, kColumns> probabilities;
-    std::conditional_t<kSumsScores, char, PaddedTile<Stored, kRows, kColumns>> grad_scores;
+    std::conditional_t<kOwnsKeys, Left, char> probabilities;
+    std::conditional_t<kSumsScores, char, Left> grad_scores;
   };
 
   CUTLASS_DEVICE static void run(const Arguments& arguments, Shared& shared) {
@@ -74,7 +81,7 @@ struct Backward {
     });
     const Work& work = feed.work();
     if (!work.exists()) return;
-    const bool adds_grad_q = kOwnsKeys && arguments.grad_q_sums.data;
+    const bool adds_grad_q = kTiling.pass == Pass::kDqDkDv && arguments.grad_q_sums.data;
     const int warp = cutlass::canonical_warp_idx_sync();
     const GradientPart in_gradient(warp);
 
@@ -96,37 +103,48 @@ struct Backward {
       const Step step = arguments.scoring.masks.step<kColumns>(work, walk);
       const Phase third{kMain, adds_grad_q ? kMain : kNone, step, walk.repeat};
       typename ScorePart::Sums grad_scores;
-      make_grad_scores(arguments, shared, feed, warp, step, walk.repeat,
-                       Feed::kKeepsTiles ? Phase{} : third, grad_scores,
-                       [&](int chunk, const auto& slot) {
-                         Arch::template multiply<kColumns, GradientPart::kColumns>(
-                             shared.probabilities.from(in_gradient.row),
-                             slot.streamed.transposed_from(in_gradient.column), grad_v[chunk]);
-                       });
-      round_and_share(grad_scores, shared.grad_scores, ScorePart(warp));
+      make_grad_scores(
+          arguments, shared, feed, warp, step, walk.repeat, Feed::kKeepsTiles ? Phase{} : third,
+          grad_scores, [&](int chunk, const auto& slot) {
+            if constexpr (kOwnsKeys)
+              shared.probabilities.multiply_into(grad_v[chunk], slot.streamed, in_gradient);
+          });
+      const ScorePart part(warp);
+      unroll<ScorePart::kBlocks>([&](int block) {
+        shared.grad_scores.write(grad_scores[block],
+                                 streamed_factors(arguments.split.streamed, work, walk.repeat,
+                                                  step.column() + part.column),
+                                 part.row + block * kWarpRows, part.column, [](auto&) {});
+      });
 
       walk.advance(kColumns, scheduler.repeats(kOwner));
       const Phase following = walk.done() ? Phase{} : first_phase();
       feed.template run<kHeadSize, true>(third, following, [&](int chunk, const auto& slot) {
-        Arch::template multiply<kColumns, GradientPart::kColumns>(
-            shared.grad_scores.from(in_gradient.row),
-            slot.streamed.transposed_from(in_gradient.column), grad_owned[chunk]);
-        if constexpr (kOwnsKeys) {
+        shared.grad_scores.multiply_into(grad_owned[chunk], slot.streamed, in_gradient);
+        if constexpr (kTiling.pass == Pass::kDqDkDv) {
           if (adds_grad_q) add_grad_q(arguments, shared, slot, chunk, warp, third);
         }
       });
     }
 
     const GradientPart in_result(threadIdx.x / 32);  // Anew, to hold no registers until here.
-    const auto store = [&](auto& sums, int chunk, const Gradient& to) {
+    const auto store = [&](auto& sums, int chunk, const Gradient& to,
+                           ChannelFactors::Tensor summed) {
+      const int channel = chunk * kChunk + in_result.column;
       unroll<GradientPart::kBlocks>([&](int block) {
-        store_gradient<Element>(to, scheduler, work, in_result.row + block * kWarpRows,
-                                chunk * kChunk + in_result.column, sums[chunk][block]);
+        if constexpr (kIsSplit)
+          restore_channels<kOwner>(sums[chunk][block], arguments.split, summed, work, channel);
+        store_gradient<Element>(to, scheduler, work, in_result.row + block * kWarpRows, channel,
+                                sums[chunk][block]);
       });
     };
-    unroll<kHeadSize / kChunk>([&](int chunk) { store(grad_owned, chunk, arguments.grad_owned); });
+    unroll<kHeadSize / kChunk>([&](int chunk) {
+      store(grad_owned, chunk, arguments.grad_owned,
+            kOwnsKeys ? ChannelFactors::kQ : ChannelFactors::kK);
+    });
     if constexpr (kOwnsKeys) {
-      unroll<kValueSize / kChunk>([&](int chunk) { store(grad_v, chunk, arguments.grad_v); });
+      unroll<kValueSize / kChunk>(
+          [&](int chunk) { store(grad_v, chunk, arguments.grad_v, ChannelFactors::kValue); });
     }
   }
 
@@ -178,16 +196,25 @@ struct Backward {
     set_zero(scores);
     const Statistic lse = load(arguments.statistics.lse_log2 + first_query);
     feed.template run<kHeadSize, false>(first, second, [&](int chunk, const auto& slot) {
-      Arch::template multiply<kChunk, ScorePart::kColumns>(
-          Feed::owned(shared.owned, slot, chunk, part.row), slot.streamed.from(part.column),
-          scores);
+      add_chunk<Arch, kChunk, kHeadSize>(Feed::owned(shared.owned, slot, chunk, part.row),
+                                         slot.streamed.from(part.column), scores);
     });
+    [[maybe_unused]] const SplitFactors& split = arguments.split;
+    const auto columns = [&](const RowFactors& factors) {
+      return streamed_factors(factors, work, repeat, step.column() + part.column);
+    };
+    const auto unscale_part = [&](auto& sums, const RowFactors& owned, const RowFactors& streamed) {
+      unroll<ScorePart::kBlocks>([&](int block) {
+        unscale(sums[block], owned_factors(owned, work, part.row + block * kWarpRows),
+                columns(streamed));
+      });
+    };
+    if constexpr (kIsSplit) unscale_part(scores, split.owned, split.streamed);
 
     // Afterwards `scores` holds what dP - delta is multiplied by.
     const Span full = full_span_of_real_rows(scoring.scale, work.visibility,
                                              work.first_row + part.row, ScorePart::kRows);
-    const bool sums_rows =
-        kTiling.pass == Pass::kDq && kVariant == Variant::kAny && arguments.row_sums.data;
+    const bool sums_rows = kMaySumRows && arguments.row_sums.data;
     LaneBits kept[ScorePart::kBlocks];
     unroll<ScorePart::kBlocks>([&](int block) {
       const int row = part.row + block * kWarpRows;
@@ -204,10 +231,8 @@ struct Backward {
           [&](int r, int c) { return lse[block][kOwnsKeys ? c : r]; },
           exact_lse_from<takes(kVariant, Variant::kBias), !kOwnsKeys, ScorePart::kColumns>(exact));
       if constexpr (kOwnsKeys) {
-        Operand<Stored, ScorePart::kColumns> rounded;
-        to_operand(values, rounded);
-        tile.drop(rounded);
-        share(rounded, shared.probabilities, row, part.column);
+        shared.probabilities.write(values, columns(split.streamed_value), row, part.column,
+                                   [&](auto& operand) { tile.drop(operand); });
       }
       if (tile.caps() && !kSumsScores && !sums_rows)
         unroll<ScorePart::kColumns / 2>([&](int i) { values(i) *= slopes(i); });
@@ -222,23 +247,32 @@ struct Backward {
                        [&](int r, int c) { return minus_delta[block][kOwnsKeys ? c : r]; });
       });
     };
-    set_to_minus_delta([](int) { return LaneBits{}; });
+    if constexpr (kIsSplit) {
+      set_zero(grad_scores);
+    } else {
+      set_to_minus_delta([](int) { return LaneBits{}; });
+    }
     feed.template run<kValueSize, kOwnsKeys>(second, following, [&](int chunk, const auto& slot) {
       if constexpr (kOwnsKeys) add_grad_v(chunk, slot);
-      Arch::template multiply<kChunk, ScorePart::kColumns>(
-          Feed::owned(shared.owned_value, slot, chunk, part.row), slot.streamed.from(part.column),
-          grad_scores);
+      add_chunk<Arch, kChunk, kValueSize>(Feed::owned(shared.owned_value, slot, chunk, part.row),
+                                          slot.streamed.from(part.column), grad_scores);
     });
+    if constexpr (kIsSplit) {
+      unscale_part(grad_scores, split.owned_value, split.streamed_value);
+      const Statistic minus_delta = load(arguments.statistics.minus_delta + first_query);
+      unroll<ScorePart::kBlocks>([&](int block) {
+        map_elements(grad_scores[block], [&](float value, int r, int c) {
+          return value + minus_delta[block][kOwnsKeys ? c : r];
+        });
+      });
+    }
     if (kMayDrop && scoring.dropout.is_on())
       set_to_minus_delta([&](int block) { return kept[block]; });
-    unroll<ScorePart::kBlocks>([&](int block) {
-      unroll<ScorePart::kColumns / 2>([&](int i) { grad_scores[block](i) *= scores[block](i); });
-    });
-    if (!sums_rows) return;
     static_assert(ScorePart::kAcross <= RowSums::kPartsPerSplit);
     unroll<ScorePart::kBlocks>([&](int block) {
-      add_row_sums(arguments, work, part.row + block * kWarpRows, step.column() + part.column,
-                   part.column / ScorePart::kColumns, scores[block], grad_scores[block]);
+      finish_grad_scores<kMaySumRows>(
+          arguments, work, part.row + block * kWarpRows, step.column() + part.column,
+          part.column / ScorePart::kColumns, scores[block], grad_scores[block]);
     });
   }
 
@@ -261,8 +295,8 @@ struct Backward {
     const Part part(warp);
     typename Part::Sums sums;
     set_zero(sums);
-    Arch::template multiply<kRows, Part::kColumns>(
-        shared.grad_scores.transposed_from(part.row),
+    multiply<Arch, kRows, Part::kColumns>(
+        shared.grad_scores.tile.transposed_from(part.row),
         Feed::owned_transposed(shared.owned, slot, chunk, part.column), sums);
     const Work& work = shared.feed.work;
     const int unit = arguments.scheduler.query_unit(work.item, work.column_head + phase.repeat);

@@ -11,12 +11,13 @@
 
 namespace fused_mha::portable {
 
-template <class Arch, const Tiling& kTiling>
+template <class Arch, class Element, const Tiling& kTiling>
 struct Forward {
   using Arguments = ForwardArguments<Source>;
-  using Element = typename Arch::Element;
   using Stored = typename Arch::Stored;
-  using Feed = Pipeline<Arch, kTiling>;
+  static constexpr bool kIsSplit = kTiling.is_split;
+  static constexpr int kParts = kPartsOf<Element, kIsSplit>;
+  using Feed = Pipeline<Arch, kTiling, kParts>;
 
   static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns, kChunk = kTiling.chunk;
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
@@ -29,7 +30,7 @@ struct Forward {
   struct Shared {
     typename Feed::template Home<kHeadSize> q;
     typename Feed::Shared feed;
-    PaddedTile<Stored, Arch::kChains ? 1 : kRows, kColumns> weights;
+    Parts<Stored, Arch::kChains ? 1 : kRows, kColumns, kParts> weights;
     Span full[kTiling.warps];
   };
 
@@ -66,11 +67,19 @@ struct Forward {
       WarpSums<kOwnRows, kColumns> scores;
       set_zero(scores);
       feed.template run<kHeadSize, false>(keys, values, [&](int chunk, const auto& slot) {
-        Arch::template multiply<kChunk, kColumns>(Feed::owned(shared.q, slot, chunk, own_row),
-                                                  slot.streamed.from(0), scores);
+        add_chunk<Arch, kChunk, kHeadSize>(Feed::owned(shared.q, slot, chunk, own_row),
+                                           slot.streamed.from(0), scores);
       });
+      [[maybe_unused]] const SplitFactors& split = arguments.split;
+      if constexpr (kIsSplit) {
+        unroll<kBlocks>([&](int block) {
+          unscale(scores[block], owned_factors(split.owned, work, own_row + block * kWarpRows),
+                  streamed_factors(split.streamed, work, 0, place.column()));
+        });
+      }
 
-      cute::array<Operand<Stored, kColumns>, kBlocks> weights;
+      cute::array<cute::array<Operand<Stored, kColumns>, kBlocks>, kParts> weights;
+      [[maybe_unused]] PerRow<float> factors[kBlocks];
       const Span own_full = kIsCrowded ? shared.full[warp] : full;
       const auto score = [&](int block) {
         ScoreTile<Element, Owner::kQueries, kColumns, kVariant> tile(scoring, work, place, 0,
@@ -86,18 +95,28 @@ struct Forward {
         unroll<kBlocks>(score);
       }
       unroll<kBlocks>([&](int block) {
-        const auto weigh = [&] {
-          softmax[block].weigh_next(scores[block], weights[block], output[block], scale);
+        const auto weigh = [&](auto& operand) {
+          if constexpr (kVariant == Variant::kPlain) {
+            softmax[block].weigh_next(scores[block], operand, output[block], scale);
+          } else {
+            const auto tile = score(block);
+            softmax[block].weigh_next(scores[block], operand, output[block], scale);
+            tile.drop(operand);
+          }
         };
-        if constexpr (kVariant == Variant::kPlain) {
-          weigh();
+        if constexpr (kIsSplit) {
+          Operand<float, kColumns> whole;
+          weigh(whole);
+          factors[block] = split_operand<kParts>(
+              whole, streamed_factors(split.streamed_value, work, 0, place.column()),
+              weights[0][block], weights[kParts - 1][block]);
         } else {
-          const auto tile = score(block);
-          weigh();
-          tile.drop(weights[block]);
+          weigh(weights[0][block]);
         }
         if constexpr (!Arch::kChains) {
-          share(weights[block], shared.weights, own_row + block * kWarpRows, 0);
+          unroll<kParts>([&](int part) {
+            share(weights[part][block], shared.weights.parts[part], own_row + block * kWarpRows, 0);
+          });
         }
       });
 
@@ -106,8 +125,13 @@ struct Forward {
       const Phase following = walk.done() ? Phase{} : Phase{kMain, kMain, place};
       feed.template run<kValueSize, true>(values, following, [&](int chunk, const auto& slot) {
         const auto add = [&](const auto& left) {
-          Arch::template multiply<kColumns, kChunk>(left, slot.streamed.transposed_from(0), output,
-                                                    chunk * kChunk);
+          const auto right = slot.streamed.transposed_from(0);
+          if constexpr (kIsSplit) {
+            add_split_product<Arch, kColumns, kChunk>(left, right, output, chunk * kChunk,
+                                                      [&](int block) { return factors[block]; });
+          } else {
+            multiply<Arch, kColumns, kChunk>(left, right, output, chunk * kChunk);
+          }
         };
         if constexpr (Arch::kChains) {
           add(weights);
@@ -119,6 +143,9 @@ struct Forward {
 
     unroll<kBlocks>([&](int block) {
       const int row = own_row + block * kWarpRows;
+      if constexpr (kIsSplit)
+        restore_channels<Owner::kQueries>(output[block], arguments.split, ChannelFactors::kValue,
+                                          work, 0);
       store_output<Element>(
           arguments.out, work, row, output[block],
           close_rows<kVariant>(arguments, work, row, softmax[block].totals(scale)));

@@ -5,6 +5,7 @@
 // whatever a thread wrote to shared memory in one phase, all may read in the next.
 #pragma once
 
+#include "portable/products.cuh"
 #include "portable/transfer.cuh"
 
 namespace fused_mha::portable {
@@ -23,7 +24,7 @@ struct Phase {
       : streamed(streamed), owned(owned), row(step.column()), repeat(repeat) {}
 };
 
-template <class Arch, const Tiling& kTiling>
+template <class Arch, const Tiling& kTiling, int kParts>
 class Pipeline {
   using Element = typename Arch::Element;
   using Stored = typename Arch::Stored;
@@ -40,8 +41,9 @@ class Pipeline {
                                       kTiling.head_size == kChunk && kTiling.value_size == kChunk;
 
   struct Slot {
-    PaddedTile<Stored, kTiling.columns, kChunk> streamed;
-    std::conditional_t<kTiling.resident, Nothing, PaddedTile<Stored, kTiling.rows, kChunk>> owned;
+    Parts<Stored, kTiling.columns, kChunk, kParts> streamed;
+    std::conditional_t<kTiling.resident, Nothing, Parts<Stored, kTiling.rows, kChunk, kParts>>
+        owned;
   };
 
   /// The work item is kept here too, since accumulators need the registers.
@@ -54,7 +56,7 @@ class Pipeline {
   /// Where an owned tile stays, if it does.
   template <int kChannels>
   using Home =
-      std::conditional_t<kTiling.resident, PaddedTile<Stored, kTiling.rows, kChannels>, Nothing>;
+      std::conditional_t<kTiling.resident, Parts<Stored, kTiling.rows, kChannels, kParts>, Nothing>;
 
   /// One thread calls `find(work)`.
   template <class Find>
@@ -65,12 +67,11 @@ class Pipeline {
       Work& work = shared.work;
       find(work);
       const Visibility& sizes = work.visibility;
-      shared.owned[kMain] = {owned, work, work.head, work.row_offset, work.first_row, sizes.rows};
-      shared.owned[kValue] = {owned_value,     work,           work.head,
-                              work.row_offset, work.first_row, sizes.rows};
-      shared.streamed[kMain] = {streamed,           work, work.column_head,
-                                work.column_offset, 0,    sizes.columns};
-      shared.streamed[kValue] = {streamed_value,     work, work.column_head,
+      [[maybe_unused]] const int head = kParts * work.head, column_head = kParts * work.column_head;
+      shared.owned[kMain] = {owned, work, head, work.row_offset, work.first_row, sizes.rows};
+      shared.owned[kValue] = {owned_value, work, head, work.row_offset, work.first_row, sizes.rows};
+      shared.streamed[kMain] = {streamed, work, column_head, work.column_offset, 0, sizes.columns};
+      shared.streamed[kValue] = {streamed_value,     work, column_head,
                                  work.column_offset, 0,    sizes.columns};
     }
     __syncthreads();
@@ -141,7 +142,7 @@ class Pipeline {
   }
 
   CUTLASS_DEVICE Rows<Element> streamed_rows(const Phase& phase) const {
-    return shared_.streamed[phase.streamed].advanced(phase.row, phase.repeat);
+    return shared_.streamed[phase.streamed].advanced(phase.row, kParts * phase.repeat);
   }
 
   CUTLASS_DEVICE void request(Phase phase, int channel) {
@@ -171,8 +172,8 @@ class Pipeline {
 
   Shared& shared_;
   int next_ = 0;
-  Transfer<Arch, kTiling.columns, kChunk, kThreads> streamed_;
-  Transfer<Arch, kTiling.rows, kChunk, kThreads> owned_;
+  PartsTransfer<Arch, kTiling.columns, kChunk, kThreads, kParts> streamed_;
+  PartsTransfer<Arch, kTiling.rows, kChunk, kThreads, kParts> owned_;
 };
 
 /// One block does one work item. `Block` has `Shared`, `Arguments`, `kThreads` and

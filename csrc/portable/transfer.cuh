@@ -113,4 +113,26 @@ class Transfer {
   uint4 runs_[kPasses];
 };
 
+/// The same into `Parts`, from adjacent heads.
+template <class Arch, int kRows, int kChannels, int kThreads, int kParts>
+class PartsTransfer {
+  using From = Rows<typename Arch::Element>;
+
+ public:
+  template <class Tile>
+  CUTLASS_DEVICE void start(const From& from, int channel, Tile& to, int column = 0) {
+    unroll<kParts>(
+        [&](int i) { each_[i].start(from.advanced(0, i), channel, to.parts[i], column); });
+  }
+
+  template <class Tile>
+  CUTLASS_DEVICE void finish(const From& from, int channel, Tile& to, int column = 0) {
+    unroll<kParts>(
+        [&](int i) { each_[i].finish(from.advanced(0, i), channel, to.parts[i], column); });
+  }
+
+ private:
+  Transfer<Arch, kRows, kChannels, kThreads> each_[kParts];
+};
+
 }  // namespace fused_mha::portable

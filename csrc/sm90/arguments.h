@@ -19,7 +19,7 @@ struct Tiling : fused_mha::Tiling {
 
   /// A tile of O must look like one of K.
   constexpr bool can_make_delta() const {
-    return pass == Pass::kDq && rows == columns && head_size == value_size;
+    return pass == Pass::kDq && !is_split && rows == columns && head_size == value_size;
   }
 
   Kernel describe(const char* name, int family, Code code) const {

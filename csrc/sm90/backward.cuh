@@ -6,188 +6,41 @@
 //   P = exp(owned . streamed^T - lse)        dS = P * (owned_value . streamed_value^T - delta)
 //   grad_owned += dS . streamed              dV += P . streamed_value   (if it owns keys)
 //
-// The finder claims work items and loads the owned operands, and the producer the streamed ones: by
-// TMA, each through its own ring of full/empty barriers. The row statistics travel with Q. Each
-// consumer warpgroup owns 64 rows. In the single pass that makes all three gradients, dQ is the
-// work of `GradQAdder`.
-//
-// A pass for dQ that comes first may make delta = dO . O for itself and the others, since it loads
-// dO anyway. O then passes through the ring of K.
-//
-// In the pass for a bias, each member of a work item is a walk of one step, and dS itself is
-// summed.
+// Each consumer warpgroup owns 64 rows. In the single pass that makes all three gradients, dQ is
+// the work of `GradQAdder`. A pass for dQ that comes first may make delta = dO . O for itself and
+// the others, since it loads dO anyway. In the pass for a bias, each member of a work item is a
+// walk of one step, and dS itself is summed.
 #pragma once
 
 #include "core/results.cuh"
 #include "core/row_sums.cuh"
-#include "sm90/bias.cuh"
-#include "sm90/grad_q.cuh"
+#include "sm90/backward_loads.cuh"
 
 namespace fused_mha::sm90 {
 
 template <class Element, const Tiling& kTiling>
-struct Backward {
-  using Arguments = BackwardArguments<TensorMap>;
+struct Backward : BackwardLoads<Element, kTiling> {
+  using Loads = BackwardLoads<Element, kTiling>;
+  using Loads::kMakesGradOwned, Loads::kAddsGradQ, Loads::kSumsScores;
+  using Loads::kOwner, Loads::kOwnsKeys, Loads::kVariant, Loads::kIsSplit;
+  using Loads::kRows, Loads::kColumns, Loads::kHeadSize, Loads::kValueSize, Loads::kGroups;
+  using Arguments = typename Loads::Arguments;
+  using Shared = typename Loads::Shared;
+  using GradQ = typename Loads::GradQ;
 
-  static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns;
-  static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
-  static constexpr int kGroups = kRows / kGroupRows, kWarps = kGroups * kGroupWarps;
-  static constexpr Owner kOwner = kTiling.owner();
-  static constexpr bool kOwnsKeys = kOwner == Owner::kKeys;
-  static constexpr bool kMakesGradOwned = kTiling.pass != Pass::kDv;
+  static constexpr bool kHasAssistants = kAddsGradQ;
   static constexpr bool kMakesGradV = kTiling.makes_grad_v();
-  static constexpr bool kAddsGradQ = kTiling.pass == Pass::kDqDkDv;
-  static constexpr int kTileQueries = kOwnsKeys ? kColumns : kRows;
-  static constexpr Variant kVariant = kTiling.variant;
-  static constexpr bool kIsScored = kVariant != Variant::kPlain,
-                        kMayCap = takes(kVariant, Variant::kSoftcap);
-  static constexpr bool kSumsScores = kTiling.pass == Pass::kDbias;
-  static constexpr bool kHasBusyProducer = kSumsScores;
+  static constexpr bool kMayCap = takes(kVariant, Variant::kSoftcap);
   static constexpr bool kMaySumRows = kTiling.pass == Pass::kDq && kVariant == Variant::kAny;
+  /// Starting dP from -delta saves an addition per element, and registers.
+  static constexpr bool kStartsFromDelta = kOwnsKeys && !kIsSplit;
+  static constexpr bool kHoldsColumnLse = kStartsFromDelta && kVariant == Variant::kPlain;
   /// While its products run, no registers are left to prepare a tile.
   static constexpr bool kIsCrowded = kOwnsKeys && kColumns == 128;
+  /// Channels of a split product that registers are left for.
+  static constexpr int kSplitChunk = kHeadSize == 128 && !kOwnsKeys ? 128 : 64;
 
-  using Bias = StagedBias<Element, kTiling>;
   using Scored = ScoreTile<Element, kOwner, kColumns, kVariant>;
-
-  struct Member : Work {
-    int index;  ///< Of its work item.
-    bool is_last;
-  };
-  using Entry = std::conditional_t<kSumsScores, Member, Work>;
-
-  using GradQ = std::conditional_t<kAddsGradQ, GradQAdder<Element, kTiling>, NoGradQ>;
-  static constexpr bool kHasAssistants = kAddsGradQ;
-
-  struct alignas(16) Statistics {
-    float lse_log2[kTileQueries];
-    float minus_delta[kTileQueries];
-  };
-
-  struct Shared {
-    Tile<Element, kRows, kHeadSize> owned[kTiling.owned_stages];
-    Tile<Element, kColumns, kHeadSize> streamed[kTiling.streamed_stages];
-    Tile<Element, kColumns, kValueSize> streamed_value[kTiling.streamed_value_stages];
-    std::conditional_t<kMakesGradOwned, Tile<Element, kRows, kValueSize>, char>
-        owned_value[kTiling.owned_value_stages];
-    typename GradQ::Buffers grad_scores;
-    typename Bias::Tiles bias;
-    typename GradQ::Shared grad_q;
-    Statistics statistics[kOwnsKeys ? kTiling.streamed_stages : kTiling.owned_stages];
-    StageBarriers<kTiling.owned_stages> owned_barriers;
-    StageBarriers<kTiling.owned_value_stages> owned_value_barriers;
-    StageBarriers<kTiling.streamed_stages> streamed_barriers;
-    StageBarriers<kTiling.streamed_value_stages> streamed_value_barriers;
-    typename Bias::Barriers bias_barriers;
-    WorkQueue<Entry, kTiling.owned_stages> queue;
-
-    CUTLASS_DEVICE void init_barriers() {
-      owned_barriers.init(kWarps);
-      owned_value_barriers.init(kWarps);
-      streamed_barriers.init(kWarps);
-      streamed_value_barriers.init(kWarps);
-      bias_barriers.init(kWarps);
-      grad_q.init_barriers();
-      queue.init_barriers();
-    }
-  };
-
-  /// What a `Loader` attaches to a tile of queries.
-  CUTLASS_DEVICE static auto statistics_of(const Arguments& arguments, Shared& shared,
-                                           RowSource queries) {
-    return [&, queries](int stage, uint64_t* barrier) {
-      const int64_t start = arguments.first_statistic(queries.work, queries.head) + queries.row;
-      const RowStatistics& from = arguments.statistics;
-      Statistics& to = shared.statistics[stage];
-      cute::SM90_BULK_COPY_G2S::copy(from.lse_log2 + start, barrier, to.lse_log2,
-                                     sizeof(to.lse_log2));
-      cute::SM90_BULK_COPY_G2S::copy(from.minus_delta + start, barrier, to.minus_delta,
-                                     sizeof(to.minus_delta));
-      return sizeof(Statistics);
-    };
-  }
-
-  CUTLASS_DEVICE static bool makes_delta(const Arguments& arguments) {
-    return kTiling.can_make_delta() && arguments.makes_delta;
-  }
-
-  CUTLASS_DEVICE static void find(const Arguments& arguments, Shared& shared) {
-    const Scheduler& scheduler = arguments.scheduler;
-    const Scoring& scoring = arguments.scoring;
-    Loader owned(shared.owned, shared.owned_barriers, arguments.owned);
-    Loader owned_value(shared.owned_value, shared.owned_value_barriers, arguments.owned_value);
-
-    unsigned count = 0;
-    const auto hand_out = [&](Work& work) {
-      shared.queue.publish(count);
-      if (takes(kVariant, Variant::kDropout)) scoring.dropout.seed(work);
-      const RowSource rows = owned_rows(work);
-      if constexpr (kMakesGradOwned && kTiling.owned_value_stages == 1)
-        prefetch(shared.owned_value, arguments.owned_value, rows);
-      if (makes_delta(arguments)) prefetch(shared.streamed, arguments.out, rows);
-      if constexpr (kOwnsKeys) {
-        owned.load(rows);
-      } else {
-        owned.load(rows, statistics_of(arguments, shared, rows));
-      }
-      if constexpr (kMakesGradOwned) owned_value.load(rows);
-      shared.queue.wait_until_nearly_done(count++);
-    };
-
-    for (int index = blockIdx.x;; index = scheduler.claim_after(index)) {
-      if constexpr (kSumsScores) {
-        const BiasScheduler& by_bias = arguments.bias_pass.scheduler;
-        if (!by_bias.has(index)) break;
-        const Span members = by_bias.members(index);
-        for (int member = members.begin; member < members.end; ++member) {
-          Member& work = shared.queue.open(count);
-          by_bias.find<kRows, kColumns>(scheduler, index, member, work);
-          work.index = index;
-          work.is_last = member + 1 == members.end;
-          if (!work.walk.done() || work.is_last) hand_out(work);
-        }
-      } else {
-        Work& work = shared.queue.open(count);
-        scheduler.find_from<kOwner, kRows, kColumns>(index, work);
-        if (!work.exists()) break;
-        hand_out(work);
-      }
-    }
-    shared.queue.open(count).item = Work::kRunOut;
-    shared.queue.publish(count);
-    owned.skip();
-  }
-
-  CUTLASS_DEVICE static void produce(const Arguments& arguments, Shared& shared) {
-    const Scoring& scoring = arguments.scoring;
-    Loader streamed(shared.streamed, shared.streamed_barriers, arguments.streamed);
-    Loader streamed_value(shared.streamed_value, shared.streamed_value_barriers,
-                          arguments.streamed_value);
-    typename Bias::Producer bias(shared.bias, shared.bias_barriers, arguments.bias);
-
-    [[maybe_unused]] int bias_index = -1;
-    const auto open = [&](const Entry& work) {
-      if constexpr (kSumsScores) {
-        if (work.index != bias_index)
-          bias.load(scoring, work, {work.walk.column | Step::kBiased}, 0);
-        bias_index = work.index;
-      }
-      if (makes_delta(arguments) && !work.walk.done())
-        streamed.load(arguments.out, owned_rows(work));
-    };
-    const auto load = [&](const Work& work, const TileWalk& walk) {
-      const Step step = scoring.masks.step<kColumns>(work, walk);
-      const RowSource rows = streamed_rows(work, step, walk.repeat);
-      if constexpr (kOwnsKeys) {
-        streamed.load(rows, statistics_of(arguments, shared, rows));
-      } else {
-        streamed.load(rows);
-      }
-      streamed_value.load(rows);
-      if (!kSumsScores) bias.load(scoring, work, step, walk.repeat);
-    };
-    shared.queue.for_each_step(kColumns, arguments.scheduler.repeats(kOwner), open, load);
-  }
 
   /// Completes this lane's `minus_delta`, here and for the later passes.
   template <class GradOut, class Out>
@@ -215,7 +68,7 @@ struct Backward {
     const int group = warp / kGroupWarps;
     const Scoring& scoring = arguments.scoring;
     const Scale& scale = scoring.scale;
-    typename Bias::Consumer bias(shared.bias, shared.bias_barriers);
+    typename Loads::Bias::Consumer bias(shared.bias, shared.bias_barriers);
     const Scheduler& scheduler = arguments.scheduler;
     Reader owned(shared.owned, shared.owned_barriers);
     Reader owned_value(shared.owned_value, shared.owned_value_barriers);
@@ -228,7 +81,7 @@ struct Backward {
 
     for (unsigned count = 0;; ++count) {
       owned.wait();
-      const Entry& work = shared.queue[count];
+      const auto& work = shared.queue[count];
       if (!work.exists()) break;
       if constexpr (kMakesGradOwned) owned_value.wait();
 
@@ -238,7 +91,7 @@ struct Backward {
       [[maybe_unused]] PerRow<float> row_lse, row_minus_delta;
       bool large = false;
       if constexpr (!kOwnsKeys) {
-        const Statistics& statistics = shared.statistics[owned.stage()];
+        const auto& statistics = shared.statistics[owned.stage()];
         CUTLASS_PRAGMA_UNROLL
         for (int r = 0; r < kLaneRows; ++r) {
           row_lse[r] = statistics.lse_log2[warp * kWarpRows + lane_row(r)];
@@ -254,6 +107,11 @@ struct Backward {
           __syncwarp();
           streamed.release();
         }
+      }
+      [[maybe_unused]] PerRow<float> row_factors, value_row_factors;
+      if constexpr (kIsSplit) {
+        row_factors = owned_factors(arguments.split.owned, work, warp * kWarpRows);
+        value_row_factors = owned_factors(arguments.split.owned_value, work, warp * kWarpRows);
       }
       // After an item's last scores, only the single pass needs its owned tiles.
       const auto give_back_owned = [&] {
@@ -281,17 +139,17 @@ struct Backward {
 
         // Shared memory is read before the products start, since they take all its bandwidth.
         streamed.wait();
-        [[maybe_unused]] const Statistics& statistics =
+        [[maybe_unused]] const auto& statistics =
             shared.statistics[kOwnsKeys ? streamed.stage() : 0];
+        [[maybe_unused]] const auto& factors = shared.factors[streamed.stage()];
         if constexpr (kOwnsKeys) {
-          if constexpr (kMakesGradOwned) {
-            // Starting the product from -delta saves an addition per element, and registers.
+          if constexpr (kMakesGradOwned && kStartsFromDelta) {
             map_elements(grad_scores, [&](float, int, int c) {
               return column_value(statistics.minus_delta, c);
             });
             cute::warpgroup_fence_operand(grad_scores);
           }
-          if constexpr (kIsScored) {  // These lack the registers, and read a column when it is due.
+          if constexpr (!kHoldsColumnLse) {  // For want of registers, a column is read when due.
             cute::array<float, cute::ceil_div(kColumns, 32)> some;
             unroll<cute::ceil_div(kColumns, 32)>([&](int i) {
               some[i] = statistics.lse_log2[min(32 * i + lane_index(), kColumns - 1)];
@@ -302,16 +160,16 @@ struct Backward {
                 [&](int c) { column_lse[c] = column_value(statistics.lse_log2, c); });
           }
         }
+        const int own = kIsSplit ? group + unknown_zero(walk.remaining) : group;
         turns.wait();
-        start_product<Start::kFromZero>(owned.tile().rows_of(group), streamed.tile().view(),
-                                        scores);
+        start_scores<Start::kFromZero>(owned.tile(), own, streamed.tile(), scores);
         streamed_value.wait();
         if constexpr (kMakesGradOwned) {
-          start_product<kOwnsKeys ? Start::kFromAccumulator : Start::kFromZero>(
-              owned_value.tile().rows_of(group), streamed_value.tile().view(), grad_scores);
+          start_scores<kStartsFromDelta ? Start::kFromAccumulator : Start::kFromZero>(
+              owned_value.tile(), own, streamed_value.tile(), grad_scores);
         }
         turns.pass();
-        if constexpr (kOwnsKeys && !kIsScored) large = any_large(column_lse);
+        if constexpr (kHoldsColumnLse) large = any_large(column_lse);
         if (!kIsCrowded) tile.prepare(full);
 
         // The softcap's slope goes into dP - delta at once, as no registers are free to hold it.
@@ -319,16 +177,20 @@ struct Backward {
           finish_products<0>(grad_scores);
           if constexpr (!kMakesGradV) streamed_value.release();
           if (!kAddsGradQ && walk.last()) give_back_owned();
-          tile.drop(grad_scores, [&](int, int c) {
-            return kOwnsKeys ? column_value(statistics.minus_delta, c) : 0;
-          });
-          if constexpr (!kOwnsKeys) {
+          if constexpr (kIsSplit) unscale(grad_scores, value_row_factors, factors.value);
+          const auto minus_delta = [&](int r, int c) {
+            return kOwnsKeys ? column_value(statistics.minus_delta, c) : row_minus_delta[r];
+          };
+          tile.drop(grad_scores,
+                    [&](int r, int c) { return kStartsFromDelta ? minus_delta(r, c) : 0; });
+          if constexpr (!kStartsFromDelta) {
             map_elements(grad_scores,
-                         [&](float value, int r, int) { return value + row_minus_delta[r]; });
+                         [&](float value, int r, int c) { return value + minus_delta(r, c); });
           }
         };
         finish_products<kMakesGradOwned ? 1 : 0>(scores);
         if (!kMakesGradOwned && walk.last()) give_back_owned();
+        if constexpr (kIsSplit) unscale(scores, row_factors, factors.main);
         if constexpr (kMakesGradOwned && kMayCap) take_grad_probabilities();
         [[maybe_unused]] const bool sums_rows = kMaySumRows && arguments.row_sums.data;
         const int64_t first_query =
@@ -336,9 +198,9 @@ struct Backward {
                 ? arguments.first_statistic(work, work.column_head + walk.repeat) + place.column()
                 : arguments.first_statistic(work, work.head) + work.first_row + warp * kWarpRows;
         const auto lse = [&](int r, int c) {
-          return !kOwnsKeys  ? row_lse[r]
-                 : kIsScored ? column_value(statistics.lse_log2, c)
-                             : column_lse[c];
+          return !kOwnsKeys        ? row_lse[r]
+                 : kHoldsColumnLse ? column_lse[c]
+                                   : column_value(statistics.lse_log2, c);
         };
         if (tile.only_adds_bias() && !large) {
           // In one block with the exponentials, the additions fill the gaps between them.
@@ -359,27 +221,38 @@ struct Backward {
 
         if constexpr (kMakesGradOwned && !kMayCap) take_grad_probabilities();
         if constexpr (kSumsScores) {
+          __syncwarp();
           streamed.release();
           unroll<kColumns / 2>(
               [&](int i) { grad_bias(i) = fmaf(scores(i), grad_scores(i), grad_bias(i)); });
         } else if constexpr (kMakesGradOwned) {
-          unroll<kColumns / 2>([&](int i) { grad_scores(i) *= scores(i); });
-          if (sums_rows)
-            add_row_sums(arguments, work, warp * kWarpRows, place.column(), 0, scores, grad_scores);
+          finish_grad_scores<kMaySumRows>(arguments, work, warp * kWarpRows, place.column(), 0,
+                                          scores, grad_scores);
           to_operand(grad_scores, rounded_grad_scores);
-        } else {
+        } else if constexpr (!kIsSplit) {
           streamed.release();
         }
 
+        [[maybe_unused]] SplitProduct<kColumns, std::min(kValueSize, kSplitChunk)> split_v;
+        [[maybe_unused]] SplitProduct<kColumns, std::min(kHeadSize, kSplitChunk)> split_owned;
         const auto start_grad_v = [&] {
           to_operand(scores, rounded_probabilities);
           tile.drop(rounded_probabilities);
-          start_product<Start::kFromAccumulator>(rounded_probabilities,
-                                                 streamed_value.tile().transposed(), grad_v);
+          if constexpr (kIsSplit) {
+            split_v.take(rounded_probabilities, factors.value);
+            split_v.start(streamed_value.tile());
+          } else {
+            start_product<Start::kFromAccumulator>(rounded_probabilities,
+                                                   streamed_value.tile().transposed(), grad_v);
+          }
         };
         const auto start_grad_owned = [&] {
-          start_product<Start::kFromAccumulator>(rounded_grad_scores, streamed.tile().transposed(),
-                                                 grad_owned);
+          if constexpr (kIsSplit) {
+            split_owned.start(streamed.tile());
+          } else {
+            start_product<Start::kFromAccumulator>(rounded_grad_scores,
+                                                   streamed.tile().transposed(), grad_owned);
+          }
         };
         // These orders of the products are the ones that fit the registers.
         if constexpr (kAddsGradQ) {
@@ -394,6 +267,18 @@ struct Backward {
           if constexpr (follows_a_step) grad_q.stage(grad_q_part);
           grad_q.send_step(first_unit + walk.repeat, first_row + place.column(), end_row);
           finish_products<0>(grad_owned);
+          streamed.release();
+        } else if constexpr (kIsSplit && !kSumsScores) {
+          if constexpr (kMakesGradV) start_grad_v();
+          if constexpr (kMakesGradOwned) split_owned.take(rounded_grad_scores, factors.main);
+          if constexpr (kMakesGradV) {
+            split_v.finish(streamed_value.tile(), grad_v);
+            streamed_value.release();
+          }
+          if constexpr (kMakesGradOwned) {
+            start_grad_owned();
+            split_owned.finish(streamed.tile(), grad_owned);
+          }
           streamed.release();
         } else if constexpr (!kSumsScores) {
           if constexpr (kMakesGradOwned) start_grad_owned();
@@ -415,6 +300,12 @@ struct Backward {
       if (kSumsScores && has_steps) step(std::true_type{});
       while (!kSumsScores && !walk.done()) step(std::true_type{});
 
+      if constexpr (kIsSplit && !kSumsScores) {
+        const SplitFactors& split = arguments.split;
+        restore_channels<kOwner>(grad_owned, split,
+                                 kOwnsKeys ? ChannelFactors::kQ : ChannelFactors::kK, work, 0);
+        restore_channels<kOwner>(grad_v, split, ChannelFactors::kValue, work, 0);
+      }
       const auto store = [&](auto& gradient, const Gradient& to) {
         store_gradient<Element>(to, scheduler, work, warp * kWarpRows, 0, gradient);
       };

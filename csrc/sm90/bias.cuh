@@ -121,8 +121,8 @@ struct StagedBias<Element, kTiling, false> {
     template <class... Anything>
     CUTLASS_DEVICE Nothing(const Anything&...) {}
 
-    template <class... Anything>
-    CUTLASS_DEVICE void load(const Anything&...) {}
+    CUTLASS_DEVICE void load(const Scoring&, const Work&, Step, int) {}
+    CUTLASS_DEVICE void discard(const Scoring&) {}
 
     template <bool kKeeps = false, class... Anything>
     CUTLASS_DEVICE void add(const Anything&...) {}

@@ -12,6 +12,7 @@
 #include "core/results.cuh"
 #include "core/score_tile.cuh"
 #include "sm90/bias.cuh"
+#include "sm90/split.cuh"
 
 namespace fused_mha::sm90 {
 
@@ -23,11 +24,14 @@ struct Forward {
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
   static constexpr int kGroups = kRows / kGroupRows;
   static constexpr Variant kVariant = kTiling.variant;
-  static constexpr bool kHasBusyProducer = true, kHasAssistants = false;
 
+  static constexpr bool kIsSplit = kTiling.is_split;
+  static constexpr bool kHasAssistants = false;
+  /// Channels of a split product that registers are left for.
+  static constexpr int kSplitChunk = std::min(kValueSize, kVariant == Variant::kPlain ? 128 : 64);
   static constexpr unsigned kBeforeFirst = ~0u;
 
-  using Bias = StagedBias<Element, kTiling>;
+  using Bias = StagedBias<Multiplied<Element, kIsSplit>, kTiling>;
   using Scored = ScoreTile<Element, Owner::kQueries, kColumns, kVariant>;
 
   struct Shared {
@@ -35,6 +39,7 @@ struct Forward {
     Tile<Element, kColumns, kHeadSize> k[kTiling.streamed_stages];
     Tile<Element, kColumns, kValueSize> v[kTiling.streamed_value_stages];
     typename Bias::Tiles bias;
+    StreamedFactors<kIsSplit * kColumns> factors[kTiling.streamed_stages];
     typename Bias::Barriers bias_barriers;
     StageBarriers<kTiling.owned_stages> q_barriers;
     StageBarriers<kTiling.streamed_stages> k_barriers;
@@ -82,7 +87,10 @@ struct Forward {
     };
     const auto load = [&](const Work& work, const TileWalk& walk) {
       const Step step = scoring.masks.step<kColumns>(work, walk);
-      k.load(streamed_rows(work, step));
+      const RowSource keys = streamed_rows(work, step);
+      k.load(keys, [&](int stage, uint64_t* barrier) {
+        return shared.factors[stage].load(arguments.split, keys, barrier);
+      });
       load_values();
       bias.load(scoring, work, step, 0);
       work_before = &work;
@@ -102,9 +110,10 @@ struct Forward {
     Reader v(shared.v, shared.v_barriers);
     const Turns<kGroups> turns(group);
 
-    Operand<Element, kColumns> weights;
+    [[maybe_unused]] Operand<Element, kColumns> rounded;
+    [[maybe_unused]] SplitProduct<kColumns, kSplitChunk> split_values;
+    [[maybe_unused]] PerRow<float> query_factors;
     Accumulator<kValueSize> output;
-    cute::clear(weights);
     cute::clear(output);
     OnlineSoftmax softmax;
     softmax.begin_empty();
@@ -115,10 +124,18 @@ struct Forward {
 
     const auto start_values = [&] {
       v.wait();
-      start_product<Start::kFromAccumulator>(weights, v.tile().transposed(), output);
+      if constexpr (kIsSplit) {
+        split_values.start(v.tile());
+      } else {
+        start_product<Start::kFromAccumulator>(rounded, v.tile().transposed(), output);
+      }
     };
     const auto finish_values = [&] {
-      finish_products<0>(output);
+      if constexpr (kIsSplit) {
+        split_values.finish(v.tile(), output);
+      } else {
+        finish_products<0>(output);
+      }
       v.release();
     };
     const auto close_before = [&] {
@@ -126,14 +143,16 @@ struct Forward {
                                     softmax.totals(scale));
     };
     const auto store_before = [&] {
-      store_output<Element>(arguments.out, shared.queue[count - 1], warp * kWarpRows, output,
-                            factor);
+      const Work& work = shared.queue[count - 1];
+      if constexpr (kIsSplit)
+        restore_channels<Owner::kQueries>(output, arguments.split, ChannelFactors::kValue, work, 0);
+      store_output<Element>(arguments.out, work, warp * kWarpRows, output, factor);
     };
     const auto step = [&](auto is_first) __attribute__((always_inline)) {
       Accumulator<kColumns> scores;
       k.wait();
       turns.wait();
-      start_product<Start::kFromZero>(q.tile().rows_of(group), k.tile().view(), scores);
+      start_scores<Start::kFromZero>(q.tile(), group, k.tile(), scores);
       start_values();
       turns.pass();
 
@@ -142,13 +161,19 @@ struct Forward {
       tile.prepare(full);
       if (is_first) close_before();
       finish_products<1>(scores);
-      k.release();
+      if constexpr (kIsSplit) {
+        unscale(scores, query_factors, shared.factors[k.stage()].main);
+      } else {
+        k.release();
+      }
       if (walk.last()) q.release();
       walk.advance(kColumns);
       const bool adds_late = !is_first && tile.only_adds_bias() && !softmax.is_careful();
       if (!adds_late) tile.apply(scores, [&] { bias.add(scoring, scores, warp); });
       if (is_first) softmax.begin(scores, scale);
       finish_values();
+      Operand<Element, kColumns> whole;  // Unlike `rounded`, it ends with the step.
+      auto& weights = kIsSplit ? whole : rounded;
       if constexpr (is_first) {
         softmax.weigh_first(scores, weights, scale);
       } else {
@@ -156,6 +181,11 @@ struct Forward {
                            [&] { bias.add_16_bits(scoring, scores, warp); });
       }
       tile.drop(weights);
+      if constexpr (kIsSplit) {
+        split_values.take(weights, shared.factors[k.stage()].value);
+        __syncwarp();
+        k.release();
+      }
       if (is_first) {
         store_before();
         cute::clear(output);
@@ -168,6 +198,8 @@ struct Forward {
       if (!work.exists()) break;
       walk = work.walk;
       full = full_span(scale, work.visibility, work.first_row + group * kGroupRows, kGroupRows);
+      if constexpr (kIsSplit)
+        query_factors = owned_factors(arguments.split.owned, work, warp * kWarpRows);
       step(std::true_type{});
       while (!walk.done()) step(std::false_type{});
     }

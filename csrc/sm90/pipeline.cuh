@@ -43,13 +43,23 @@ CUTLASS_DEVICE Box box_of(const TensorMap& map, RowSource from) {
   return box;
 }
 
+/// Calls `use(part, panel, box)` for each of a tile's boxes.
+template <class SharedTile, class Use>
+CUTLASS_DEVICE void for_each_box(Box first, Use use) {
+  unroll<SharedTile::kParts * SharedTile::kPanels>([&](int i) {
+    const int part = i / SharedTile::kPanels, panel = i % SharedTile::kPanels;
+    use(part, panel,
+        Box{first.channel + panel * SharedTile::kPanel, first.row,
+            first.head * SharedTile::kParts + part, first.batch, first.outer});
+  });
+}
+
 /// Fetches a tile as far as L2.
 template <class SharedTile>
-CUTLASS_DEVICE void prefetch(const TensorMap& map, Box box) {
-  unroll<SharedTile::kPanels>([&](int panel) {
-    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map.descriptor,
-                                           box.channel + panel * SharedTile::kPanel, box.row,
-                                           box.head, box.batch, box.outer);
+CUTLASS_DEVICE void prefetch(const TensorMap& map, Box first) {
+  for_each_box<SharedTile>(first, [&](int, int, Box box) {
+    cute::SM90_TMA_LOAD_5D::PREFETCH::copy(&map.descriptor, box.channel, box.row, box.head,
+                                           box.batch, box.outer);
   });
 }
 
@@ -75,6 +85,19 @@ struct StageBarriers {
       empty[stage].init(consumer_warps);
     }
   }
+};
+
+/// A place in a ring. Uniform registers are scarce, so it takes only one where that is cheap.
+template <int kStages, bool = cuda::std::has_single_bit(unsigned{kStages})>
+struct RingState : cutlass::PipelineState<kStages> {};
+
+template <int kStages>
+struct RingState<kStages, true> {
+  unsigned count = 0;
+
+  CUTLASS_DEVICE int index() const { return count % kStages; }
+  CUTLASS_DEVICE uint32_t phase() const { return count / kStages % 2; }
+  CUTLASS_DEVICE void operator++() { ++count; }
 };
 
 /// The loading end of a ring of tiles. One thread uses it.
@@ -109,19 +132,18 @@ class Loader {
 
  private:
   template <class Attach = NoAttachment>
-  CUTLASS_DEVICE void load_box(const TensorMap& map, Box box, Attach attach = {}) {
+  CUTLASS_DEVICE void load_box(const TensorMap& map, Box first, Attach attach = {}) {
     // With no spare stage, the consumers will wait for this load.
-    if constexpr (kStages == 1) prefetch<SharedTile>(map, box);
+    if constexpr (kStages == 1) prefetch<SharedTile>(map, first);
     auto& full = acquire();
     auto* const barrier = reinterpret_cast<uint64_t*>(&full);
     full.arrive_and_expect_tx(sizeof(SharedTile) + attach(state_.index(), barrier));
-    CUTLASS_PRAGMA_UNROLL
-    for (int panel = 0; panel < SharedTile::kPanels; ++panel) {
-      cute::SM90_TMA_LOAD_5D::copy(
-          &map.descriptor, barrier, static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
-          tiles_[state_.index()].panels[panel], box.channel + panel * SharedTile::kPanel, box.row,
-          box.head, box.batch, box.outer);
-    }
+    for_each_box<SharedTile>(first, [&](int part, int panel, Box box) {
+      cute::SM90_TMA_LOAD_5D::copy(&map.descriptor, barrier,
+                                   static_cast<uint64_t>(cute::TMA::CacheHintSm90::EVICT_NORMAL),
+                                   tiles_[state_.index()].part(part).panels[panel], box.channel,
+                                   box.row, box.head, box.batch, box.outer);
+    });
     ++state_;
   }
 
@@ -133,8 +155,12 @@ class Loader {
   SharedTile* tiles_;
   StageBarriers<kStages>& barriers_;
   const TensorMap& map_;
-  cutlass::PipelineState<kStages> state_;
+  RingState<kStages> state_;
 };
+
+/// 0 for any counter below 2^31. Where a tile's address seems to change with each step, ptxas
+/// cannot hoist all its descriptors into registers that the loop lacks.
+CUTLASS_DEVICE int unknown_zero(unsigned counter) { return counter >> 31; }
 
 /// A consumer's end of a ring of tiles.
 template <class SharedTile, int kStages>
@@ -144,7 +170,13 @@ class Reader {
       : tiles_(tiles), barriers_(barriers) {}
 
   CUTLASS_DEVICE int stage() const { return state_.index(); }
-  CUTLASS_DEVICE SharedTile& tile() const { return tiles_[stage()]; }
+  CUTLASS_DEVICE SharedTile& tile() const {
+    if constexpr (kStages == 1) {
+      return tiles_[unknown_zero(state_.count)];
+    } else {
+      return tiles_[stage()];
+    }
+  }
   CUTLASS_DEVICE void wait() const { barriers_.full[stage()].wait(state_.phase()); }
 
   /// The whole warp must be done with the stage.
@@ -162,7 +194,7 @@ class Reader {
  private:
   SharedTile* tiles_;
   StageBarriers<kStages>& barriers_;
-  cutlass::PipelineState<kStages> state_;
+  RingState<kStages> state_;
 };
 
 /// Lets warpgroups start their products in a fixed rotation, so that the tensor cores work for
@@ -184,19 +216,24 @@ class Turns {
   uint32_t group_;
 };
 
+template <>
+class Turns<1> {
+ public:
+  CUTLASS_DEVICE explicit Turns(int) {}
+  CUTLASS_DEVICE void wait() const {}
+  CUTLASS_DEVICE void pass() const {}
+};
+
 /// A block is one producer warpgroup, and `kGroups` warpgroups of 64 rows that `consume`. In the
 /// first, a thread of each warp has a role: `produce`, `find`, and in some kernels two that
 /// `assist`.
 template <class Block>
 __global__ void __launch_bounds__((Block::kGroups + 1) * kGroupThreads, 1)
     specialised_kernel(const __grid_constant__ typename Block::Arguments arguments) {
-  // The first warpgroup hands its registers to the consumers.
+  // The first warpgroup hands its registers to the consumers, unless a lone one has all it can use.
   constexpr int kStartRegisters = 512 / (Block::kGroups + 1) / 8 * 8;
-  constexpr int kConsumerRegisters = Block::kGroups == 4       ? 112
-                                     : Block::kGroups == 3     ? 160
-                                     : Block::kHasBusyProducer ? 232
-                                                               : 240;
-  constexpr int kProducerRegisters =
+  constexpr int kConsumerRegisters = Block::kGroups == 4 ? 112 : Block::kGroups == 3 ? 160 : 240;
+  [[maybe_unused]] constexpr int kProducerRegisters =
       kStartRegisters - Block::kGroups * (kConsumerRegisters - kStartRegisters);
 
   extern __shared__ __align__(1024) char shared_bytes[];
@@ -212,7 +249,7 @@ __global__ void __launch_bounds__((Block::kGroups + 1) * kGroupThreads, 1)
 
   const int warp = cutlass::canonical_warp_idx_sync();
   if (warp < kGroupWarps) {
-    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if constexpr (Block::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     // With an election for each of three roles, ptxas spills.
     if (warp >= 2) {
       if constexpr (Block::kHasAssistants) {
@@ -222,7 +259,7 @@ __global__ void __launch_bounds__((Block::kGroups + 1) * kGroupThreads, 1)
       warp == 0 ? Block::produce(arguments, shared) : Block::find(arguments, shared);
     }
   } else {
-    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    if constexpr (Block::kGroups > 1) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     Block::consume(arguments, shared, warp - kGroupWarps);
   }
 }

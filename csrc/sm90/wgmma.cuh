@@ -11,10 +11,12 @@ namespace fused_mha::sm90 {
 /// `kRows x kChannels`, stored as panels of up to 64 channels, as TMA writes and wgmma reads them.
 template <class Element, int kRows, int kChannels>
 struct alignas(1024) Tile {
-  static constexpr int kPanel = panel_channels(kChannels), kPanels = kChannels / kPanel;
+  static constexpr int kPanel = panel_channels(kChannels), kPanels = kChannels / kPanel, kParts = 1;
   static constexpr bool kIsNarrow = kPanel < kPanelChannels;
 
   Element panels[kPanels][kRows * kPanel];
+
+  CUTLASS_DEVICE Tile& part(int) { return *this; }
 
   /// Row `first + line`, where `first` is a multiple of 8 and `line` is below 8.
   template <class Word>
@@ -71,9 +73,10 @@ CUTLASS_DEVICE float dot_rows(Tile<Element, kRows, kChannels>& a,
 
 enum class Start { kFromZero, kFromAccumulator };
 
-/// Starts `accumulator (+)= a . b^T`, both given as (row, depth). `a` may be an `Operand`.
+/// `accumulator (+)= a . b^T`, both given as (row, depth), within `start_products`. `a` may be an
+/// `Operand` that has passed `fence_operand`.
 template <Start kStart, class A, class B, class Fragment>
-CUTLASS_DEVICE void start_product(A&& a, B&& b, Fragment& accumulator) {
+CUTLASS_DEVICE void issue_product(A&& a, B&& b, Fragment& accumulator) {
   using namespace cute;
   using Element = typename remove_cvref_t<B>::value_type;
   using Atom = Shape<Int<kGroupRows>, Int<kColumnsOf<Fragment>>, _16>;
@@ -84,20 +87,15 @@ CUTLASS_DEVICE void start_product(A&& a, B&& b, Fragment& accumulator) {
 
   const auto issue = [&](auto mma, auto&& fragment_a) {
     auto fragment_b = mma.get_slice(_0{}).partition_fragment_B(b);
-    warpgroup_fence_operand(accumulator);
-    warpgroup_arrive();
     mma.accumulate_ = kStart == Start::kFromZero ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
     CUTLASS_PRAGMA_UNROLL
     for (int k = 0; k < size<2>(fragment_b); ++k) {
       gemm(mma, fragment_a(_, _, k), fragment_b(_, _, k), accumulator);
       mma.accumulate_ = GMMA::ScaleOut::One;
     }
-    warpgroup_commit_batch();
   };
 
   if constexpr (is_rmem<remove_cvref_t<A>>::value) {
-    auto words = recast<uint32_t>(a);
-    warpgroup_fence_operand(words);
     issue(make_tiled_mma(
               GMMA::rs_op_selector<Element, Element, float, Atom, GMMA::Major::K, kMajorB>()),
           a);
@@ -107,6 +105,27 @@ CUTLASS_DEVICE void start_product(A&& a, B&& b, Fragment& accumulator) {
         make_tiled_mma(GMMA::ss_op_selector<Element, Element, float, Atom, kMajorA, kMajorB>());
     issue(mma, mma.get_slice(_0{}).partition_fragment_A(a));
   }
+}
+
+template <class Registers>
+CUTLASS_DEVICE void fence_operand(Registers& operand) {
+  auto words = cute::recast<uint32_t>(operand);
+  cute::warpgroup_fence_operand(words);
+}
+
+/// What `issue()` starts counts as one product.
+template <class Fragment, class Issue>
+CUTLASS_DEVICE void start_products(Fragment& accumulator, Issue issue) {
+  cute::warpgroup_fence_operand(accumulator);
+  cute::warpgroup_arrive();
+  issue();
+  cute::warpgroup_commit_batch();
+}
+
+template <Start kStart, class A, class B, class Fragment>
+CUTLASS_DEVICE void start_product(A&& a, B&& b, Fragment& accumulator) {
+  if constexpr (cute::is_rmem<cute::remove_cvref_t<A>>::value) fence_operand(a);
+  start_products(accumulator, [&] { issue_product<kStart>(a, b, accumulator); });
 }
 
 /// Waits until only the latest `kRunning` products run. `results` are those of the others.

@@ -88,8 +88,7 @@ class Call:
         if min(own.shape[-2:]) > 1 and not layout.has_aligned_rows(own):
             q, k = self._operands.q, self._operands.k
             uses = math.prod(q.shape[:-1]) * k.shape[-3] / max(own.numel(), 1)
-            is_staged = self._gpu.arch == 90 and q.itemsize == 2
-            if own.stride(-1) != 1 or (is_staged and uses >= _USES_THAT_REPAY_A_COPY):
+            if own.stride(-1) != 1 or (self._gpu.arch == 90 and uses >= _USES_THAT_REPAY_A_COPY):
                 bias = self._note_copy("bias", layout.addressable_like(own).copy_(own))
         return self._over_scores("bias", bias)
 

@@ -87,6 +87,12 @@ CASES = (
     parse_case("triangle_384", "bias", "384,384,4,32", has_bias=True),
     parse_case("swin_49", "bias", "4096,49,4,32", has_bias=True),
     parse_case("pair_bias_2k", "bias", "4,2048,16,48", has_bias=True),
+    parse_case("roformer_time", "fp32", "124,801,8,64", dtype="float32"),
+    parse_case("roformer_freq", "fp32", "1602,62,8,64", dtype="float32"),
+    parse_case("causal_4k_fp32", "fp32", "2,4096,16,128", causal=True, dtype="float32"),
+    parse_case("bert_padded_fp32", "fp32", "32,512,12,64", dtype="float32", pattern="pad"),
+    parse_case("roformer_time_dropout", "fp32", "124,801,8,64", dtype="float32", dropout_p=0.1),
+    parse_case("pair_bias_fp32", "fp32", "256,256,4,32", dtype="float32", has_bias=True),
     *(
         parse_case(
             f"{name}_{operation}", "interleaved", shape, dtype="float16", operation=operation

@@ -62,7 +62,7 @@ TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
               used.insert(kernel.name);
               EXPECT_LE(kernel.code.shared_bytes, shared_memory_limit(arch)) << kernel.name;
               EXPECT_LE(kernel.family, arch);
-              EXPECT_TRUE(family_takes(kernel.family, dtype));
+              EXPECT_NE(family_takes(kernel.family, dtype), kernel.tiling.is_split);
               EXPECT_GE(kernel.tiling.head_size, head_size);
               EXPECT_GE(kernel.tiling.value_size, value_size);
               EXPECT_FALSE(problem.deterministic && launch.pass == Pass::kDqDkDv);
@@ -91,8 +91,12 @@ TEST(Plan, ForwardCanDoWithoutAWorkspace) {
   Problem problem = problem_of(4096, 64, 64);
   problem.causal = Causal::kBottomRight;
   problem.forward_without_workspace = true;
-  for (int arch : kArchs)
-    EXPECT_EQ(planned({problem}, Direction::kForward, arch).workspace_bytes, 0u);
+  for (int arch : kArchs) {
+    for (DType dtype : kDTypes) {
+      problem.dtype = dtype;
+      EXPECT_EQ(planned({problem}, Direction::kForward, arch).workspace_bytes, 0u);
+    }
+  }
 }
 
 TEST(Plan, FewKeyTilesAreSplitOverTheGpu) {

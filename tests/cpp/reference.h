@@ -15,7 +15,8 @@ using Target = std::pair<int, DType>;
 inline constexpr Target kTargets[] = {
     {50, DType::kFloat16}, {50, DType::kBFloat16}, {50, DType::kFloat32},  {70, DType::kFloat16},
     {75, DType::kFloat16}, {80, DType::kFloat16},  {80, DType::kBFloat16}, {86, DType::kFloat16},
-    {90, DType::kFloat16}, {90, DType::kBFloat16}};
+    {90, DType::kFloat16}, {90, DType::kBFloat16}, {70, DType::kFloat32},  {75, DType::kBFloat16},
+    {75, DType::kFloat32}, {86, DType::kFloat32},  {90, DType::kFloat32}};
 
 /// The current GPU's compute capability, or 0 without one.
 int gpu_arch();

@@ -54,7 +54,8 @@ struct Problem {
   int64_t key_position = 0;
 
   bool deterministic = false;  ///< Makes backward bitwise repeatable; forward always is.
-  /// Forward then needs no workspace. It may balance and skip work less well, and takes no `mask`.
+  /// Forward then needs no workspace. It may balance and skip work less well, takes no `mask`, and
+  /// uses no tensor cores for float32, or for bfloat16 before SM 80.
   bool forward_without_workspace = false;
 };
 
