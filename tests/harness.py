@@ -113,6 +113,12 @@ def assert_close(name, got, exact, plain, dtype, cancelling=0):
     assert error <= bound, f"{name}: error {error:.3g}, plain PyTorch {plain_error:.3g}"
 
 
+def assert_is_value(out, value):
+    """For a row that sees one key. Split float32 holds 22 bits of it, and all else holds all."""
+    is_split = out.is_cuda and out.dtype == torch.float32 and kernel_family() != "sm50"
+    torch.testing.assert_close(out, value, rtol=is_split * 2**-21, atol=is_split * 2**-36)
+
+
 def evaluate(function, arguments, grad_out, grad_lse):
     """The results and all gradients, by name. Slopes get one only if they require it."""
     leaves = {

@@ -102,7 +102,8 @@ def test_checkpointing_replays_the_draw(device, reentrant):
         q.grad = None
         out = run(lambda *qkv: fused_mha.attention(*qkv, dropout_p=0.5))
         torch.rand(5, device=device)
-        out.square().sum().backward()
+        with torch.autograd.set_multithreading_enabled(False):  # `use_arch` stays in its thread.
+            out.square().sum().backward()
         return q.grad
 
     direct = gradient(lambda f: f(q, k, v))

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from harness import check, make_qkv, poison_padding
+from harness import assert_is_value, check, make_qkv, poison_padding
 
 import fused_mha
 
@@ -70,7 +70,7 @@ def test_nothing_past_a_length_reaches_the_result(device, dtype):
     q, k, v = make_qkv(device, dtype, queries=1, keys=8, heads=1, size=64)
     lengths = torch.tensor([1, 8], device=device)
     got = check(q, poison_padding(k, lengths), poison_padding(v, lengths), kv_lengths=lengths)
-    assert torch.equal(got["out"][0, 0], v[0, 0])
+    assert_is_value(got["out"][0, 0], v[0, 0])
     assert not got["grad_k"][0, 1:].any()
     assert not got["grad_v"][0, 1:].any()
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from harness import check, make_qkv, poison_padding
+from harness import assert_is_value, check, make_qkv, poison_padding
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -86,7 +86,7 @@ def test_right_padded_causal_batch_needs_only_kv_lengths(device, dtype):
 def test_one_query_sees_all_keys_or_the_first(device, dtype):
     q, k, v = make_qkv(device, dtype, queries=1, keys=6)
     assert torch.equal(fused_mha.attention(q, k, v, causal=True), fused_mha.attention(q, k, v))
-    assert torch.equal(fused_mha.attention(q, k, v, causal="top_left"), v[:, :1])
+    assert_is_value(fused_mha.attention(q, k, v, causal="top_left"), v[:, :1])
 
 
 @pytest.mark.parametrize(

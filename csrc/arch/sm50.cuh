@@ -15,10 +15,10 @@ struct Sm50 {
 
   template <int kDepth, int kWidth, class A, class B, class Sums, size_t kBlocks>
   CUTLASS_DEVICE static void multiply(A a, B b, cute::array<Sums, kBlocks>& sums, int first = 0) {
-    if constexpr (B::kByDepth || !std::is_same_v<Element, float>) {
+    if constexpr (!std::is_same_v<Element, float>) {
       add_product<kDepth, kWidth>(a, b, sums, first);
     } else {
-      // These sums run over whole sequences, and would lose accuracy by one term at a time.
+      // Long sums would lose accuracy by one term at a time.
       WarpSums<kBlocks * kWarpRows, kWidth> tile;
       set_zero(tile);
       add_product<kDepth, kWidth>(a, b, tile, 0);

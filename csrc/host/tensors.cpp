@@ -7,7 +7,8 @@
 namespace fused_mha {
 namespace {
 
-Params without_packed_strides(Params params) {
+Params normalised(Params params) {
+  params.bias.is_float32 |= params.problem.dtype == DType::kFloat32;
   if (!is_packed(params)) return params;
   for (Strides* strides : {&params.q.strides, &params.k.strides, &params.v.strides,
                            &params.out.strides, &params.grad_out.strides, &params.grad_q.strides,
@@ -27,7 +28,7 @@ Strides as_rows(const ScoreStrides& s) { return {s.outer, s.batch, s.query, s.he
 }  // namespace
 
 Tensors::Tensors(const Params& given)
-    : params(without_packed_strides(given)),
+    : params(normalised(given)),
       q(shape_of(Sequences(given).queries, given.problem.heads, given.problem.head_size)),
       k(shape_of(Sequences(given).keys, given.problem.kv_heads, given.problem.head_size)),
       v{k.rows, k.heads, given.problem.value_size, k.is_ragged},

@@ -14,7 +14,8 @@ struct Shape {
 
 class Tensors {
  public:
-  const Params params;  ///< With the batch strides of packed tensors set to 0.
+  /// Packed tensors have batch strides of 0, and any float32 bias says so.
+  const Params params;
   const Shape q, k, v, out;
 
   explicit Tensors(const Params& params);
@@ -34,9 +35,7 @@ class Tensors {
   bool has_aligned_rows(const void* data, const Strides& strides, Shape shape,
                         int element_bytes) const;
   Status check_input(const char* name, const Input& view, Shape shape) const;
-  int bias_bytes() const {
-    return params.bias.is_float32 ? 4 : element_bytes(params.problem.dtype);
-  }
+  int bias_bytes() const { return params.bias.is_float32 ? 4 : 2; }
 };
 
 }  // namespace fused_mha
