@@ -16,28 +16,35 @@ struct Sm50 {
   template <int kDepth, int kWidth, class A, class B, class Sums, size_t kBlocks>
   CUTLASS_DEVICE static void multiply(A a, B b, cute::array<Sums, kBlocks>& sums, int first = 0) {
     if constexpr (!std::is_same_v<Element, float>) {
-      add_product<kDepth, kWidth>(a, b, sums, first);
+      add_product<kDepth, kWidth>(a, b, 0, sums, first);
     } else {
-      // Long sums would lose accuracy by one term at a time.
-      WarpSums<kBlocks * kWarpRows, kWidth> tile;
-      set_zero(tile);
-      add_product<kDepth, kWidth>(a, b, tile, 0);
-      unroll<kBlocks>([&](int block) {
-        unroll<kWidth / 2>([&](int i) { sums[block](first / 2 + i) += tile[block](i); });
-      });
+      // Long sums would lose accuracy by one term at a time. Channels are grouped alike in every
+      // kernel, so that backward gets forward's scores to the bit.
+      constexpr int kGroup = B::kByDepth && kDepth > kChannelGroup ? kChannelGroup : kDepth;
+      static_assert(kDepth % kGroup == 0);
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int start = 0; start < kDepth; start += kGroup) {
+        WarpSums<kBlocks * kWarpRows, kWidth> group;
+        set_zero(group);
+        add_product<kGroup, kWidth>(a, b, start, group, 0);
+        unroll<kBlocks>([&](int block) {
+          unroll<kWidth / 2>([&](int i) { sums[block](first / 2 + i) += group[block](i); });
+        });
+      }
     }
   }
 
  private:
-  static constexpr int kStep = 4;
+  static constexpr int kStep = 4, kChannelGroup = 32;
   using Run = cute::array_aligned<float, kStep>;
 
   template <int kDepth, int kWidth, class A, class B, class Sums, size_t kBlocks>
-  CUTLASS_DEVICE static void add_product(A a, B b, cute::array<Sums, kBlocks>& sums, int first) {
+  CUTLASS_DEVICE static void add_product(A a, B b, int start, cute::array<Sums, kBlocks>& sums,
+                                         int first) {
     // Rolled, since a step is already long. Two of the widest at once would spill registers.
     constexpr int kStepsAtOnce = B::kByDepth && kWidth >= 64 ? 1 : 2;
 #pragma unroll kStepsAtOnce
-    for (int depth = 0; depth < kDepth; depth += kStep) {
+    for (int depth = start; depth < start + kDepth; depth += kStep) {
       Run rows[kBlocks][kLaneRows];
       unroll<kBlocks * kLaneRows>([&](int i) {
         rows[i / 2][i % 2] = load_row(a, i / 2 * kWarpRows + lane_row(i % 2), depth);
