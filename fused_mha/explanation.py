@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._arguments import require_tensor
 from ._backends import cuda
-from ._backends.plan import _C, NO_FLOAT64, NO_KERNELS, Gpu, Launch, Plan, gpu_of, make_plan
+from ._backends.plan import _C, NO_FLOAT64, NO_KERNELS, Gpu, Launch, gpu_of, make_plan
 from ._checks import describe
 from ._keywords import op_keywords
 from ._problem import DIFFERENTIABLE, Operands, Upstream, meta_like
@@ -106,8 +106,8 @@ def explain(
         return Explanation("pytorch", f"this build has no {missing[0].kernel}")
 
     reason = "its kernels take this dtype, these sizes and these options"
-    if obstacle := backward.obstacle:
-        reason, backward = f"backward takes the PyTorch path, since {obstacle}", Plan(obstacle)
+    if backward.obstacle:
+        reason = f"backward takes the PyTorch path, since {backward.obstacle}"
 
     later = [
         name
