@@ -44,6 +44,8 @@ add_library(fused_mha STATIC
   csrc/core/side_kernels.cu
   csrc/core/split.cu
   csrc/core/survey.cu
+  csrc/decode/merge.cu
+  csrc/decode/plan.cpp
   csrc/host/checks.cpp
   csrc/host/device.cpp
   csrc/host/launch.cpp
@@ -53,7 +55,10 @@ add_library(fused_mha STATIC
   csrc/host/tensors.cpp
   csrc/interleaved/launch.cpp
   csrc/interleaved/plan.cpp
-  csrc/sm90/tensor_map.cpp)
+  csrc/short/plan.cpp
+  csrc/sm90/tensor_map.cpp
+  csrc/sparse/pack.cu
+  csrc/sparse/plan.cpp)
 add_library(fused_mha::fused_mha ALIAS fused_mha)
 add_kernels(fused_mha)
 target_compile_features(fused_mha PUBLIC cxx_std_17)

@@ -7,6 +7,8 @@
 
 #include "fused_mha/interleaved.h"
 #include "host/device.h"
+#include "host/replay.h"
+#include "sparse/pack.h"
 
 namespace py = pybind11;
 using namespace py::literals;
@@ -28,6 +30,12 @@ ViewType view(const Tensor& tensor) {
   return {pointer<T>(address), {s[0], s[1], s[2], s[3], s[4]}};
 }
 
+template <class T>
+struct OverScores {
+  const T* data;
+  ScoreStrides strides;
+};
+
 void check(const Status& status) {
   if (status.code == Status::Code::kInvalidArgument) throw py::value_error(status.message);
   if (!status.ok()) throw std::runtime_error("fused_mha: " + status.message);
@@ -47,12 +55,24 @@ auto set_indices(Indices Params::* member) {
 }
 
 template <Status (*kFunction)(const Params&)>
-void run(Params& params, uintptr_t workspace, size_t workspace_size, uintptr_t stream) {
+void run_once(Params& params, uintptr_t workspace, size_t workspace_size, uintptr_t stream) {
   params.workspace = pointer(workspace);
   params.workspace_size = workspace_size;
   params.stream = pointer<CUstream_st>(stream);
   const py::gil_scoped_release released;
   check(kFunction(params));
+}
+
+bool run_again(Replay& shared, const std::vector<uintptr_t>& addresses, uintptr_t workspace,
+               uintptr_t stream) {
+  Replay own = shared;  // Another thread may use that one while this one launches.
+  if (!own.move_to(addresses, pointer(workspace), pointer<CUstream_st>(stream))) return false;
+  {
+    const py::gil_scoped_release released;
+    check(own.run());
+  }
+  shared = own;
+  return true;
 }
 
 /// Why no kernel takes the problem, or else its workspace and launches.
@@ -99,6 +119,21 @@ std::optional<std::string> missing_code(int device, int arch, DType dtype) {
   return std::nullopt;
 }
 
+/// The sizes are those of `sparse::Csr`.
+void pack_csr(uintptr_t offsets, uintptr_t columns, bool is_int64, int64_t groups, int64_t entries,
+              std::array<int, 3> sizes, uintptr_t cells, uintptr_t bitmaps, int device,
+              uintptr_t stream) {
+  const sparse::Csr csr{{pointer(offsets), is_int64},
+                        {pointer(columns), is_int64},
+                        groups,
+                        entries,
+                        sizes[0],
+                        sizes[1],
+                        sizes[2]};
+  check(sparse::pack(csr, pointer<int32_t>(cells), pointer<uint32_t>(bitmaps), device,
+                     pointer<CUstream_st>(stream)));
+}
+
 void bind_attention(py::module_& module) {
   py::class_<Params>(module, "Params")
       .def(py::init([](const Problem& problem, int device) {
@@ -129,6 +164,11 @@ void bind_attention(py::module_& module) {
       .def("set_kv_lengths", set_indices(&Params::kv_lengths))
       .def("set_q_offsets", set_indices(&Params::q_offsets))
       .def("set_kv_offsets", set_indices(&Params::kv_offsets))
+      .def("set_pages",
+           [](Params& params, uintptr_t table, bool is_int64, int64_t item_stride, int64_t size,
+              int64_t count) {
+             params.pages = {{pointer(table), is_int64}, item_stride, size, count};
+           })
       .def("set_q_segment_ids", set_per_item(&Params::q_segment_ids))
       .def("set_kv_segment_ids", set_per_item(&Params::kv_segment_ids))
       .def("set_alibi_slopes", set_per_item(&Params::alibi_slopes))
@@ -143,10 +183,20 @@ void bind_attention(py::module_& module) {
              params.mask.element_bytes = element_bytes;
            })
       .def("set_tile_map",
-           [](Params& params, const Tensor& cells, uintptr_t bitmaps) {
-             params.tile_map = view<TileMap, int32_t>(cells);
-             params.tile_map.bitmaps = pointer<uint32_t>(bitmaps);
+           [](Params& params, const Tensor& cells, uintptr_t bitmaps, int64_t count,
+              bool is_scattered) {
+             const auto [data, strides] = view<OverScores<int32_t>, int32_t>(cells);
+             params.tile_map = {data, strides, pointer<uint32_t>(bitmaps), count, is_scattered};
            })
+      .def("set_entry_lists",
+           [](Params& params, const Tensor& offsets, uintptr_t indices, int64_t entries) {
+             const auto [data, strides] = view<OverScores<int64_t>, int64_t>(offsets);
+             params.entry_lists = {data, strides, pointer<int32_t>(indices),
+                                   pointer<int32_t>(indices) + entries, entries};
+           })
+      .def(
+          "set_grad_entry_bias",
+          [](Params& params, const Tensor& to) { params.grad_entry_bias = view<BiasGradient>(to); })
       .def("set_bias",
            [](Params& params, const Tensor& bias, bool is_float32) {
              params.bias = view<Bias>(bias);
@@ -160,10 +210,21 @@ void bind_attention(py::module_& module) {
              params.grad_alibi_slopes = pointer<float>(alibi_slopes);
              params.grad_sinks = pointer<float>(sinks);
            })
+      .def("addresses",
+           [](Params& params) {
+             std::vector<uintptr_t> addresses;
+             for_each_tensor(params, [&](const void* data) {
+               addresses.push_back(reinterpret_cast<uintptr_t>(data));
+             });
+             return addresses;
+           })
       .def("plan", &describe_plan)
       .def("workspace_bytes_if_built", &workspace_bytes_if_built)
-      .def("forward", &run<forward>)
-      .def("backward", &run<backward>);
+      .def("forward", &run_once<forward>)
+      .def("backward", &run_once<backward>);
+  py::class_<Replay>(module, "Replay")
+      .def(py::init<const Params&, Direction>())
+      .def("run", &run_again);
 }
 
 /// An address, and the strides of the first two dimensions.
@@ -233,5 +294,7 @@ PYBIND11_MODULE(_C, module) {
 
   bind_attention(module);
   bind_interleaved(module);
+  module.def("family_for", [](int arch, DType dtype) { return family_for(arch, dtype, true); });
+  module.def("pack_csr", &pack_csr);
   module.def("missing_code", &missing_code);
 }

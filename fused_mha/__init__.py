@@ -12,7 +12,9 @@ from .interleaved import (
     interleaved_self_attention,
 )
 from .masks import PreparedMask, prepare_mask
+from .paged import paged_attention
 from .sdpa import scaled_dot_product_attention
+from .sparse import sparse_attention
 from .varlen import varlen_attention
 
 __all__ = [
@@ -26,8 +28,10 @@ __all__ = [
     "interleaved_matmul_selfatt_valatt",
     "interleaved_self_attention",
     "merge_attention",
+    "paged_attention",
     "prepare_mask",
     "scaled_dot_product_attention",
+    "sparse_attention",
     "use_arch",
     "varlen_attention",
 ]

@@ -1,4 +1,4 @@
-"""Checks the type of one argument."""
+"""Checks one argument."""
 
 from collections.abc import Collection, Sequence
 from numbers import Integral, Real
@@ -6,6 +6,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+
+from . import _torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -18,6 +20,18 @@ def require_tensor(name: str, value: object) -> None:
     if value.is_nested or value.layout != torch.strided:
         kind = "a nested tensor" if value.is_nested else value.layout
         raise TypeError(f"{name} must be a dense tensor, got {kind}")
+
+
+@_torch.outside_transforms
+def require_csr(name: str, mask: Tensor) -> None:
+    if mask.layout != torch.sparse_csr:
+        raise TypeError(f"{name} must be CSR, got {mask.layout}: call .to_sparse_csr()")
+    if mask.dense_dim():
+        raise ValueError(f"{name} must have no dense dimensions, got {mask.dense_dim()}")
+
+
+def is_sparse(value: object) -> bool:
+    return isinstance(value, Tensor) and not value.is_nested and value.layout != torch.strided
 
 
 def require_bool(name: str, value: object, expected: str = "a bool") -> bool:
@@ -50,6 +64,19 @@ def check_dtype(name: str, tensor: Tensor, allowed: Collection[torch.dtype]) -> 
     if tensor.dtype not in allowed:
         expected = " or ".join(str(dtype) for dtype in dict.fromkeys(allowed))
         raise TypeError(f"{name} must be {expected}, got {tensor.dtype}")
+
+
+def broadcasts(shape: Sequence[int], to: Sequence[int]) -> bool:
+    pairs = zip(shape[::-1], to[::-1], strict=False)
+    return len(shape) <= len(to) and all(size == full or size == 1 for size, full in pairs)
+
+
+def refuse_values(rule: str, values: Tensor, is_bad: Tensor) -> None:
+    """On a GPU it does not wait, and fails as a bad index does in PyTorch."""
+    if values.is_cuda:
+        _torch.assert_on_device(~is_bad.any(), rule)
+    elif is_bad.any():
+        raise ValueError(f"{rule}, got {int(values[is_bad][0])}")
 
 
 def check_mask_dtype(name: str, mask: Tensor) -> None:

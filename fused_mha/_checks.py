@@ -7,15 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _tile_map
-from ._arguments import FLOATS, INDICES, INTEGERS, check_dtype, check_mask_dtype, require_pair
-from ._problem import OPEN, Operands, Options
+from . import _csr, _tile_map
+from ._arguments import (
+    FLOATS,
+    INDICES,
+    INTEGERS,
+    broadcasts,
+    check_dtype,
+    check_mask_dtype,
+    require_csr,
+    require_pair,
+)
+from ._problem import ENTRY_LISTS, OPEN, TILES, Operands, Options
 from .arch import chosen_arch
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
-def _check_device(name: str, tensor: Tensor, q: Tensor) -> None:
+def check_device(name: str, tensor: Tensor, q: Tensor) -> None:
     if tensor.device != q.device:
         raise ValueError(f"{name} must be on q's device, {q.device}, got {tensor.device}")
 
@@ -24,8 +33,8 @@ def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
     check_dtype("q", q, FLOATS)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
-    _check_device("k", k, q)
-    _check_device("v", v, q)
+    check_device("k", k, q)
+    check_device("v", v, q)
 
     q_shape, k_shape, v_shape = q.shape, k.shape, v.shape
     if min(len(q_shape), len(k_shape), len(v_shape)) < 3:
@@ -56,7 +65,7 @@ def _fit(
     if tensor is None:
         return None
     check_dtype(name, tensor, dtypes)
-    _check_device(name, tensor, q)
+    check_device(name, tensor, q)
     missing = len(loose) + len(exact) - tensor.dim()
     shape = (1,) * missing + tuple(tensor.shape)
     if (
@@ -70,32 +79,32 @@ def _fit(
     return tensor[(None,) * missing] if missing else tensor
 
 
-def _fit_cells(
-    cells: Tensor,
-    bitmaps: Tensor | None,
+def _fit_table(
+    table: Tensor,
+    details: Tensor | None,
     shape: Sequence[int] | None,
-    operands: Operands,
+    kind: int,
+    q: Tensor,
     scores: Sequence[int],
 ) -> Tensor | None:
-    if bitmaps is None or shape is None or operands.mask is not None:
-        raise ValueError(
-            "mask_cells needs mask_bitmaps and mask_shape, and takes the place of mask"
-        )
-    q = operands.q
-    _check_device("mask", bitmaps, q)
-    check_dtype("mask_bitmaps", bitmaps, (torch.int32,))
-    if bitmaps.shape[1:] != _tile_map.BITMAP_SHAPE:
-        raise ValueError(f"mask_bitmaps must be [n, 2, 128], got {list(bitmaps.shape)}")
-    if (
-        len(shape) == len(scores) + 1 and shape[0] == 1
-    ):  # A rule has a batch, even where q has none.
-        shape, cells = shape[1:], cells[0]
-    if len(shape) > len(scores) or any(
-        size != full and size != 1 for size, full in zip(shape[::-1], scores[::-1], strict=False)
-    ):
+    if details is None or shape is None or not TILES <= kind <= ENTRY_LISTS:
+        raise ValueError("mask_table needs mask_details, mask_shape and a mask_kind from 0 to 2")
+    check_device("mask", details, q)
+    check_dtype("mask_details", details, (torch.int32,))
+    # A rule has a batch, even where q has none.
+    if len(shape) == len(scores) + 1 and shape[0] == 1:
+        shape, table = shape[1:], table[0]
+    if not broadcasts(shape, scores):
         raise ValueError(f"mask must broadcast to {list(scores)}, got {list(shape)}")
-    grid = [(size + _tile_map.CELL - 1) // _tile_map.CELL for size in scores[-2:]]
-    return _fit("mask", cells, q, (torch.int32,), loose=(*scores[:-2], *grid))
+    if kind == ENTRY_LISTS:
+        if details.dim() != 2 or details.shape[0] != 2:
+            raise ValueError(f"mask_details must be [2, entries], got {list(details.shape)}")
+        exact = (scores[-2] + scores[-1] + 2,)
+        return _fit("mask", table, q, (torch.int64,), loose=(*scores[:-2], 1), exact=exact)
+    if details.shape[1:] != _tile_map.BITMAP_SHAPE:
+        raise ValueError(f"mask_details must be [n, 2, 128], got {list(details.shape)}")
+    grid = _tile_map.grid(*scores[-2:])
+    return _fit("mask", table, q, (torch.int32,), loose=(*scores[:-2], *grid))
 
 
 def _check_lengths(name: str, lengths: Tensor | None, q: Tensor) -> None:
@@ -103,7 +112,7 @@ def _check_lengths(name: str, lengths: Tensor | None, q: Tensor) -> None:
         return
     check_dtype(name, lengths, INDICES)
     if not lengths.is_cpu:
-        _check_device(name, lengths, q)
+        check_device(name, lengths, q)
     if lengths.shape != q.shape[:-3]:
         raise ValueError(
             f"{name} must have the batch's shape, {list(q.shape[:-3])}, got {list(lengths.shape)}"
@@ -175,9 +184,10 @@ def describe(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     arch: int = 0,
-    mask_cells: Tensor | None = None,
-    mask_bitmaps: Tensor | None = None,
+    mask_table: Tensor | None = None,
+    mask_details: Tensor | None = None,
     mask_shape: Sequence[int] | None = None,
+    mask_kind: int = TILES,
 ) -> tuple[Operands, Options]:
     """The problem behind the operator's arguments, still without a dropout seed."""
     q, k, v = autocast(q, k, v)
@@ -190,14 +200,21 @@ def describe(
     )
     _check_lengths("q_lengths", q_lengths, q)
     _check_lengths("kv_lengths", kv_lengths, q)
-    if mask is not None:
-        check_mask_dtype("mask", mask)
     if (q_segment_ids is None) != (kv_segment_ids is None):
         raise ValueError("q_segment_ids and kv_segment_ids must be given together")
 
     *batch, queries, heads, _ = q.shape
     keys = k.shape[-3]
     scores = (*batch, heads, queries, keys)
+    if mask is not None and mask.layout != torch.strided:
+        require_csr("mask", mask)
+        check_device("mask", mask, q)
+        if mask_table is not None:
+            raise ValueError("a sparse mask takes the place of mask_table")
+        analysis = _csr.analyse(mask, _csr.pattern_shape(mask, scores), q.device)
+        mask, (mask_table, mask_details, mask_shape, mask_kind) = None, analysis
+    if mask is not None:
+        check_mask_dtype("mask", mask)
     if sinks is not None and sinks.shape != (heads,):
         raise ValueError(f"sinks must have one entry per head, [{heads}], got {list(sinks.shape)}")
     operands = Operands(
@@ -213,9 +230,10 @@ def describe(
         q_lengths,
         kv_lengths,
     )
-    if mask_cells is not None:
-        cells = _fit_cells(mask_cells, mask_bitmaps, mask_shape, operands, scores)
-        operands = operands._replace(mask_cells=cells, mask_bitmaps=mask_bitmaps)
+    if mask_table is not None:
+        table = _fit_table(mask_table, mask_details, mask_shape, mask_kind, q, scores)
+        operands = operands._replace(mask_table=table, mask_details=mask_details)
+        options = options._replace(mask_kind=mask_kind)
     return operands, options
 
 
@@ -230,7 +248,7 @@ def describe_packed(
     for name, offsets in (("cu_seqlens_q", q_offsets), ("cu_seqlens_k", kv_offsets)):
         check_dtype(name, offsets, INDICES)
         if not offsets.is_cpu:
-            _check_device(name, offsets, q)
+            check_device(name, offsets, q)
     if q_offsets.dim() != 1 or q_offsets.shape != kv_offsets.shape or q_offsets.shape[0] == 0:
         raise ValueError(
             "cu_seqlens_q and cu_seqlens_k must both be [sequences + 1], "

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._arguments import require_bool, require_number, require_pair, require_tensor
+from ._arguments import is_sparse, require_bool, require_number, require_pair, require_tensor
 from ._problem import OPEN
 from .arch import chosen_arch
 from .masks import PreparedMask
@@ -35,24 +35,29 @@ def op_keywords(
     **tensors: object,
 ) -> dict[str, Any]:
     """`attention`'s options in the types of the operator's schema, less those that are unset."""
-    if unknown := [name for name in tensors if name not in _TENSOR_OPTIONS]:
-        raise TypeError(f"attention has no option {unknown[0]!r}")
+    keywords: dict[str, Any] = {}
+    for name, value in tensors.items():
+        if name not in _TENSOR_OPTIONS:
+            raise TypeError(f"attention has no option {name!r}")
+        if value is None:
+            continue
+        if name == "mask" and isinstance(value, PreparedMask):
+            keywords.update(
+                mask_table=value.table,
+                mask_details=value.details,
+                mask_shape=value.shape,
+                mask_kind=value.kind,
+            )
+            continue
+        if name != "mask" or not is_sparse(value):
+            require_tensor(name, value)
+        keywords[name] = value
     if segment_ids is not None:
         ids = (segment_ids, segment_ids) if isinstance(segment_ids, Tensor) else segment_ids
         ids = require_pair("segment_ids", ids, "a tensor or a (query, key) pair of tensors")
         for side, value in zip(("q_segment_ids", "kv_segment_ids"), ids, strict=True):
             require_tensor("segment_ids", value)
-            tensors[side] = value
-    keywords: dict[str, Any] = {name: value for name, value in tensors.items() if value is not None}
-    prepared = keywords.pop("mask") if isinstance(tensors.get("mask"), PreparedMask) else None
-    for name, value in keywords.items():
-        require_tensor(name, value)
-    if isinstance(prepared, PreparedMask):
-        keywords.update(
-            mask_cells=prepared.cells,
-            mask_bitmaps=prepared.bitmaps,
-            mask_shape=list(prepared.shape),
-        )
+            keywords[side] = value
 
     if isinstance(causal, str):
         if causal != "top_left":
@@ -61,9 +66,8 @@ def op_keywords(
     elif require_bool("causal", causal, "a bool or 'top_left'"):
         keywords["causal"] = True
     if window is not None:
-        keywords["window"] = [
-            _window_side(s) for s in require_pair("window", window, "(left, right)")
-        ]
+        left, right = require_pair("window", window, "(left, right)")
+        keywords["window"] = _window_side(left), _window_side(right)
     if scale is not None:
         keywords["scale"] = require_number("scale", scale)
     if softcap is not None:

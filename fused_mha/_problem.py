@@ -8,6 +8,9 @@ from torch import Tensor
 OPEN = -1
 """A side of the window that hides nothing."""
 
+TILES, SCATTERED_TILES, ENTRY_LISTS = range(3)
+"""The kinds of prepared mask. Saved masks and exported programs store these numbers."""
+
 
 class Operands(NamedTuple):
     """Every tensor has all the batch dimensions `B`; `~` marks sizes that may be 1 instead."""
@@ -24,12 +27,15 @@ class Operands(NamedTuple):
     q_lengths: Tensor | None = None  # [*B], perhaps on the CPU
     kv_lengths: Tensor | None = None
     seed: Tensor | None = None  # [*A, 2], where `A` are the dimensions that vmap put before `B`
-    mask_cells: Tensor | None = None  # ~[*B, H, Sq / 64, Sk / 64], of a prepared mask
-    mask_bitmaps: Tensor | None = None  # [n, 2, 128]
+    # A prepared mask: cells ~[*B, H, Sq / 64, Sk / 64] and bitmaps [n, 2, 128] of a tile map, or
+    # offsets [~*B, ~H, 1, Sq + Sk + 2] and indices [2, n] of entry lists.
+    mask_table: Tensor | None = None
+    mask_details: Tensor | None = None
     q_offsets: Tensor | None = (
         None  # [n + 1], perhaps on the CPU. `B` is empty, and slopes [~n, H].
     )
     kv_offsets: Tensor | None = None
+    page_table: Tensor | None = None  # [items, n]. k and v are then [pages, page size, Hkv, ...].
 
 
 DIFFERENTIABLE = 6
@@ -49,6 +55,7 @@ class Options(NamedTuple):
     dropout_p: float
     arch: int  # From `use_arch`, so that backward follows forward; 0 for the GPU's own.
     packed: int = 1  # So many of q, k and v, from the end, are one tensor: see `slots`.
+    mask_kind: int = TILES
 
 
 class Results(NamedTuple):
@@ -81,6 +88,12 @@ def unpack(operands: Operands, options: Options) -> Operands:
     tensors: Any = operands
     q, k, v = (tensors[holder][..., channels] for holder, channels in slots(operands, options))
     return operands._replace(q=q, k=k, v=v)
+
+
+def key_count(operands: Operands) -> int:
+    """Of each item at most, or of all if they are packed."""
+    rows, table = operands.k.shape[-3], operands.page_table
+    return rows if table is None else rows * table.shape[1]
 
 
 def accumulator_dtype(q: Tensor) -> torch.dtype:

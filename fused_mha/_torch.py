@@ -1,7 +1,9 @@
 """Everything that relies on PyTorch's private names, or differs between its releases."""
 
+import functools
+import sys
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
@@ -9,6 +11,9 @@ from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _pytree as pytree
+
+P = ParamSpec("P")
+R = TypeVar("R")
 
 SingleLevelFunction: Any = _SingleLevelFunction
 """An autograd function that sees only the current functorch level, as a built-in operator does."""
@@ -18,7 +23,7 @@ assert_on_device = torch._assert_async
 
 # Included while a backward with `is_grads_batched=True` runs.
 _BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")
-_PLAIN_TYPES = (Tensor, torch.nn.Parameter, type(None))
+_PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
 
 
 def is_transformed() -> bool:
@@ -39,7 +44,7 @@ def is_plain_eager(tensors: Iterable[object]) -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._get_tracing_state()
         or torch._C._autograd._profiler_enabled()
-        or any(type(t) not in _PLAIN_TYPES for t in tensors)
+        or not _PLAIN_TYPES.issuperset(map(type, tensors))
     )
 
 
@@ -96,6 +101,22 @@ def call_from_function(op: Callable[..., Any], *arguments: object) -> Any:
     """Calls `op` in a function's forward, which turns off the modes that outer transforms need."""
     with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
         return call_below_autograd(op, *arguments)
+
+
+def outside_transforms(function: Callable[P, R]) -> Callable[P, R]:
+    """Runs `function` on plain tensors, where neither functorch nor a compiler follows it."""
+
+    @functools.wraps(function)
+    def plain(*arguments: P.args, **keywords: P.kwargs) -> R:
+        with torch._C._DisableFuncTorch():
+            return function(*arguments, **keywords)
+
+    def call(*arguments: P.args, **keywords: P.kwargs) -> R:
+        # Importing the compiler takes seconds, and it can follow nothing until that was done.
+        run = torch.compiler.disable(plain) if "torch._dynamo" in sys.modules else plain
+        return run(*arguments, **keywords)
+
+    return call
 
 
 def current_stream(device: int) -> int:

@@ -1,6 +1,6 @@
 """Tells what a call would run, and why, without running it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ._arguments import require_tensor
 from ._backends import cuda
-from ._backends.plan import _C, NO_FLOAT64, NO_KERNELS, Gpu, Launch, gpu_of, make_plan
+from ._backends.plan import _C, NO_FLOAT64, NO_KERNELS, Gpu, Launch, c_dtype, gpu_of, make_plan
 from ._checks import describe
 from ._keywords import op_keywords
-from ._problem import DIFFERENTIABLE, Operands, Upstream, meta_like
+from ._problem import DIFFERENTIABLE, ENTRY_LISTS, Operands, Options, Upstream, meta_like
 
 _H100_MULTIPROCESSORS = 132
 
@@ -29,6 +29,7 @@ class Explanation:
         forward_workspace: Bytes that forward allocates besides its results and any copies.
         backward_workspace: The same for backward.
         copies: The tensors that are copied because the kernels cannot address them.
+        mask: How a prepared or CSR mask is walked: `"tile map"`, or `"gather"`.
     """
 
     backend: str
@@ -38,9 +39,12 @@ class Explanation:
     forward_workspace: int = 0
     backward_workspace: int = 0
     copies: tuple[str, ...] = ()
+    mask: str | None = None
 
     def __str__(self) -> str:
         lines = [f"{self.backend}: {self.reason}"]
+        if self.mask:
+            lines.append(f"mask: {self.mask}")
         for direction, launches, workspace in (
             ("forward", self.forward, self.forward_workspace),
             ("backward", self.backward, self.backward_workspace),
@@ -48,9 +52,10 @@ class Explanation:
             if launches:
                 lines.append(f"{direction}, with {workspace:,} bytes of workspace:")
             for launch in launches:
-                splits = f", each split {launch.splits} ways" if launch.splits > 1 else ""
-                tiles = f"tiles of {launch.query_tile} queries x {launch.key_tile} keys{splits}"
-                lines.append(f"  {launch.kernel}: {launch.blocks} blocks, {tiles}")
+                line = f"  {launch.kernel}: {launch.blocks} blocks"
+                if self.mask != "gather":
+                    line += f", tiles of {launch.query_tile} queries x {launch.key_tile} keys"
+                lines.append(line + (launch.splits > 1) * f", each split {launch.splits} ways")
         if self.copies:
             lines.append(f"copied, for strides or alignment: {', '.join(self.copies)}")
         return "\n".join(lines)
@@ -77,6 +82,14 @@ def explain(
         raise TypeError(f"arch must be an integer such as 90, got {type(arch).__name__}")
     options.pop("return_lse", None)
     operands, settings = describe(q, k, v, **op_keywords(**options))
+    explanation = _explain(operands, settings, arch)
+    if operands.mask_table is None:
+        return explanation
+    return replace(explanation, mask="gather" if settings.mask_kind == ENTRY_LISTS else "tile map")
+
+
+def _explain(operands: Operands, settings: Options, arch: int | None) -> Explanation:
+    q = operands.q
     if arch is None:
         if reason := cuda.device_obstacle(operands.q, settings.arch):
             return Explanation("pytorch", reason)
@@ -115,7 +128,7 @@ def explain(
         if name in ("out in backward", "the gradient of bias") and "out" not in first.copies
     ]
     return Explanation(
-        forward.launches[0].kernel.partition("_")[0],
+        f"sm{_C.family_for(gpu.arch, c_dtype(q.dtype))}",
         reason,
         forward.launches,
         backward.launches,

@@ -44,8 +44,8 @@ def attention(
         causal: Hide keys after `i + shift`. `"top_left"` also makes `shift` 0.
         window: `(left, right)`: see only keys from `i + shift - left` to `i + shift + right`.
             `None` or -1 leaves a side open.
-        mask: Bool or integer, broadcast to `[..., H, Sq, Sk]`. Zero hides a key. Or the result
-            of `prepare_mask`.
+        mask: Bool or integer, broadcast to `[..., H, Sq, Sk]`. Zero hides a key. Or a CSR
+            tensor, whose stored entries are visible; or the result of `prepare_mask`.
         bias: Added to the scores, broadcast like `mask`; float32 or `q`'s dtype.
         q_lengths: `[...]`. Later rows are padding: they may hold anything and give zeros.
         kv_lengths: `[...]`, likewise. Without `q_lengths`, `shift` is never negative.

@@ -3,21 +3,26 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import _tile_map, _torch
-from ._arguments import check_mask_dtype, require_integer, require_tensor
-from ._problem import without_repeats
+from . import _csr, _tile_map, _torch
+from ._arguments import (
+    broadcasts,
+    check_mask_dtype,
+    is_sparse,
+    require_csr,
+    require_integer,
+    require_tensor,
+)
+from ._problem import ENTRY_LISTS, SCATTERED_TILES, TILES, without_repeats
 from ._tile_map import CELL
 
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
 
-# A rule's int64 intermediates take 8 bytes for each score of a chunk.
-_CHUNK_SCORES = 2**24
 _FORMAT = 1
 
 
@@ -29,36 +34,47 @@ class PreparedMask:
         shape: That of the mask, which broadcasts to `[..., H, Sq, Sk]`.
     """
 
-    cells: Tensor
-    bitmaps: Tensor
+    table: Tensor
+    details: Tensor
     shape: tuple[int, ...]
+    kind: int
     format: int = _FORMAT  # Saved along with a mask, for later releases to read.
 
     @property
     def device(self) -> torch.device:
-        return self.cells.device
+        return self.table.device
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> "PreparedMask":
         """The same mask on `device`."""
-        cells, bitmaps = (
-            t.to(device=device, non_blocking=non_blocking) for t in (self.cells, self.bitmaps)
+        table, details = (
+            t.to(device=device, non_blocking=non_blocking) for t in (self.table, self.details)
         )
-        return PreparedMask(cells, bitmaps, self.shape)
+        return PreparedMask(table, details, self.shape, self.kind)
 
     def __repr__(self) -> str:
         text = f"PreparedMask(shape={list(self.shape)}, device='{self.device}'"
-        if not self.cells.numel() or not _torch.has_values(self.cells):
+        if self.kind == ENTRY_LISTS:
+            return f"{text}, lists of {self.details.shape[1]:,} entries)"
+        if not self.table.numel() or not _torch.has_values(self.table):
             return text + ")"
-        tests = self.cells == _tile_map.EMPTY, self.cells > 0, self.cells == _tile_map.FULL
+        tests = self.table == _tile_map.EMPTY, self.table > 0, self.table == _tile_map.FULL
         empty, partial, full = (test.float().mean().item() for test in tests)
         return f"{text}, tiles: {empty:.1%} empty, {partial:.1%} partial, {full:.1%} full)"
 
 
 _torch.register_container(
     PreparedMask,
-    lambda mask: ({"cells": mask.cells, "bitmaps": mask.bitmaps}, [mask.format, *mask.shape]),
-    lambda tensors, numbers: PreparedMask(tensors[0], tensors[1], tuple(numbers[1:]), numbers[0]),
+    lambda mask: (
+        {"table": mask.table, "details": mask.details},
+        [mask.format, mask.kind, *mask.shape],
+    ),
+    lambda tensors, n: PreparedMask(tensors[0], tensors[1], tuple(n[2:]), n[1], n[0]),
 )
+
+
+def _from_tile_map(cells: Tensor, bitmaps: Tensor, shape: Sequence[int]) -> PreparedMask:
+    kind = SCATTERED_TILES if _tile_map.is_scattered(cells) else TILES
+    return PreparedMask(cells, bitmaps, tuple(shape), kind)
 
 
 def _checked_shape(shape: Any) -> tuple[int, ...]:
@@ -99,13 +115,13 @@ def _prepare(
     read: Callable[..., Tensor], shape: Sequence[int], device: torch.device
 ) -> PreparedMask:
     sizes = (math.prod(shape[:-2]), *shape[-2:])
-    grid = [-(-size // CELL) for size in shape[-2:]]
+    grid = _tile_map.grid(*shape[-2:])
     cells = torch.empty(sizes[0], *grid, dtype=torch.int32, device=device)
     # A bitmap to spare keeps the tensor from being empty.
     bitmaps = [cells.new_zeros(1, *_tile_map.BITMAP_SHAPE)]
     count = 1
 
-    budget = _CHUNK_SCORES // CELL**2
+    budget = _tile_map.CHUNK_CELLS
     across = max(min(grid[1], budget), 1)
     down = max(min(grid[0], budget // across), 1)
     steps = (budget // (across * down), down * CELL, across * CELL)
@@ -118,7 +134,16 @@ def _prepare(
         cells[unit:, row // CELL :, column // CELL :][tuple(map(slice, part.shape))] = part
         bitmaps.append(new)
         count += len(new)
-    return PreparedMask(cells.view(*shape[:-2], *grid), torch.cat(bitmaps), tuple(shape))
+    return _from_tile_map(cells.view(*shape[:-2], *grid), torch.cat(bitmaps), shape)
+
+
+def _prepare_csr(mask: Tensor, shape: Sequence[int] | None, device: torch.device) -> PreparedMask:
+    require_csr("mask", mask)
+    own = mask.shape if shape is None else _csr.pattern_shape(mask, _checked_shape(shape))
+    table, details, own, kind = _csr.analyse(mask, own, device)
+    if kind == ENTRY_LISTS:
+        return PreparedMask(table, details, tuple(own), kind)
+    return _from_tile_map(*_tile_map.compact(table, details), own)
 
 
 def prepare_mask(
@@ -130,10 +155,11 @@ def prepare_mask(
     """Analyses a mask once, so that calls need not. It may wait for the GPU.
 
     Args:
-        mask: A bool or integer tensor, as `attention` takes; or a rule `(b, h, i, j)` like
-            FlexAttention's `mask_mod`, which says whether query `i` sees key `j`. A rule is
-            evaluated in pieces, and never exists as a whole.
-        shape: For a rule, `(B, H, Sq, Sk)`, with 1 where it is the same throughout.
+        mask: A dense or CSR tensor, as `attention` takes; or a rule `(b, h, i, j)` like
+            FlexAttention's `mask_mod`, which says whether query `i` sees key `j`. Neither a
+            rule nor a CSR tensor ever exists densely as a whole.
+        shape: `(B, H, Sq, Sk)`, with 1 where the mask is the same throughout. A rule needs it, and
+            so does a CSR tensor that is `[B*H, Sq, Sk]` or `[B*H*Sq, Sk]`.
         device: Where the result lies, and a rule's indices. By default, that of the tensor, or
             PyTorch's default device.
 
@@ -148,15 +174,15 @@ def prepare_mask(
         device = torch.get_default_device() if device is None else torch.device(device)
         return _prepare(_rule_reader(mask, shape[1]), shape, device)
 
+    if is_sparse(mask):
+        return _prepare_csr(mask, shape, torch.device(mask.device if device is None else device))
     require_tensor("mask", mask)
     check_mask_dtype("mask", mask)
     if shape is not None:
         shape = _checked_shape(shape)
-        if mask.dim() > 4 or any(
-            a not in (1, b) for a, b in zip(mask.shape[::-1], shape[::-1], strict=False)
-        ):
+        if not broadcasts(mask.shape, shape):
             raise ValueError(f"mask must broadcast to shape {list(shape)}, got {list(mask.shape)}")
     mask = mask[(None,) * (3 - mask.dim())]
     own = without_repeats(mask)
     prepared = _prepare(_dense_reader(own), own.shape, torch.device(device or mask.device))
-    return PreparedMask(prepared.cells, prepared.bitmaps, tuple(mask.shape))
+    return replace(prepared, shape=tuple(mask.shape))

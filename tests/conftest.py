@@ -66,6 +66,14 @@ def half(request):
     return getattr(torch, request.param)
 
 
+@pytest.fixture(params=["tile map", "gather"])
+def regime(request, monkeypatch):
+    """Overrules the cost model for CSR masks."""
+    entries = 0 if request.param == "tile map" else 10**9
+    monkeypatch.setattr("fused_mha._csr._ENTRIES_PER_CELL", entries)
+    return request.param
+
+
 @pytest.fixture
 def small_chunks(monkeypatch):
     """Makes the PyTorch path cut even small problems into many chunks."""

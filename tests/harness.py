@@ -1,6 +1,7 @@
 """Makes inputs, and holds results to the oracle."""
 
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import oracle
@@ -64,6 +65,9 @@ def poisoned_allocations():
 
     with (
         mock.patch.object(torch.Tensor, "new_empty", poisoning(torch.Tensor.new_empty)),
+        mock.patch.object(
+            torch.Tensor, "new_empty_strided", poisoning(torch.Tensor.new_empty_strided)
+        ),
         mock.patch.object(torch, "empty_permuted", poisoning(torch.empty_permuted)),
     ):
         yield
@@ -141,11 +145,23 @@ def ours(**arguments):
     return fused_mha.attention(**arguments, return_lse=True)
 
 
-def check(q, k, v, *, function=ours, grad_out=None, lse_gradient=True, reference=None, **options):
+def check(
+    q,
+    k,
+    v,
+    *,
+    function=ours,
+    grad_out=None,
+    lse_gradient=True,
+    reference=None,
+    frozen=None,
+    **options,
+):
     """Holds the output, the LSE and every gradient to the oracle, and returns them.
 
-    `reference` replaces `options` for the oracle.
+    `reference` replaces `options` for the oracle. `frozen` are options that get no gradient.
     """
+    function, definition = (partial(f, **frozen or {}) for f in (function, oracle.attention))
     assert fused_mha.explain(q, k, v, **options).backend == expected_backend(q, k, v)
     if grad_out is None:
         grad_out = torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
@@ -159,11 +175,11 @@ def check(q, k, v, *, function=ours, grad_out=None, lse_gradient=True, reference
         for name, value in plain_arguments.items()
     }
     exact_arguments["float32_sums"] = q.dtype != torch.float64
-    exact = evaluate(oracle.attention, exact_arguments, grad_out, grad_lse)
-    plain = evaluate(oracle.attention, plain_arguments, grad_out, grad_lse)
+    exact = evaluate(definition, exact_arguments, grad_out, grad_lse)
+    plain = evaluate(definition, plain_arguments, grad_out, grad_lse)
     # A score's gradient is P * (dO . v - dO . O): exactly 0 for a lone key, but not once rounded.
     dot_size = (grad_out * exact["out"]).abs().sum(-1).mT
-    terms = evaluate(oracle.attention, exact_arguments, torch.zeros_like(grad_out), dot_size)
+    terms = evaluate(definition, exact_arguments, torch.zeros_like(grad_out), dot_size)
     of_scores = {"grad_q", "grad_k", "grad_bias", "grad_sinks"} & set(terms)
     cancelling = {n: terms[n].abs().max() for n in of_scores if terms[n].numel()}
 

@@ -29,7 +29,7 @@ BAD_ATTENTION = [
     (ValueError, "window sides .*-2", {"window": (-2, 0)}),
     (ValueError, "window sides", {"window": (0, -(2**70))}),
     (TypeError, "mask=m != 0.*bias=m", {"mask": ones(5, 7)}),
-    (TypeError, "mask must be a dense tensor", {"mask": ones(5, 7).bool().to_sparse()}),
+    (TypeError, "mask must be CSR, got torch.sparse_coo", {"mask": ones(5, 7).bool().to_sparse()}),
     (
         ValueError,
         r"mask must broadcast to \[2, 4, 5, 7\], got \[2, 7\]",

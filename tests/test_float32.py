@@ -1,9 +1,11 @@
 """float32, and bfloat16 where it is scaled into float16, over their whole range."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import evaluate, expected_backend, make_qkv, ours
+from harness import evaluate, expected_backend, make_qkv, needs_gpu, ours
 from oracle import attention as oracle
 
 import fused_mha
@@ -66,17 +68,17 @@ INPUTS = {
 }
 
 
-def pytorch(q, k, v, mask=None, scale=None):
+def pytorch(q, k, v, mask=None, scale=None, dropout_p=0):
     heads_first = (t.transpose(1, 2) for t in (q, k, v))
-    out = F.scaled_dot_product_attention(*heads_first, mask, scale=scale).transpose(1, 2)
+    out = F.scaled_dot_product_attention(*heads_first, mask, dropout_p, scale=scale).transpose(1, 2)
     return out, out
 
 
-def errors(functions, tensors, over):
+def errors(functions, tensors, over, definition=oracle):
     """For each function, the mean square errors of the output and the gradients."""
     grad_out = tensors.pop("grad_out")
     wide = {name: t.double() if name in ("q", "k", "v") else t for name, t in tensors.items()}
-    exact = evaluate(oracle, wide, grad_out, None)
+    exact = evaluate(definition, wide, grad_out, None)
     del exact["lse"]
     sizes = {name: t.square().mean(over, keepdim=True) for name, t in exact.items()}
     for function in functions:
@@ -154,3 +156,36 @@ def test_one_element_that_is_not_finite_shows(device, name, value):
     assert all(t[1].isfinite().all() for t in got.values())
     if name == "v":
         assert got["out"][0, :, 1].isfinite().all(0).tolist() == [c != 5 for c in range(64)]
+
+
+@pytest.mark.parametrize("kind", ["plain", "causal", "padded", "bias", "dropout"])
+@pytest.mark.parametrize(("length", "size"), [(62, 64), (256, 32), (801, 64), (2048, 128)])
+@needs_gpu
+def test_errors_on_random_inputs_are_no_larger_than_pytorchs(kind, length, size):
+    q, k, v = make_qkv("cuda", torch.float32, (4,), length, heads=2, size=size)
+    grad_out, index = torch.randn_like(q), torch.arange(length, device="cuda")
+    lengths = torch.randint(length // 8, length + 1, (4,), device="cuda")
+    bias = torch.randn(2, length, length, device="cuda")
+    options, mask = {
+        "causal": ({"causal": True}, index[:, None] >= index),
+        "padded": ({"kv_lengths": lengths}, index < lengths[:, None, None, None]),
+        "bias": ({"bias": bias}, bias),
+    }.get(kind, ({}, None))
+    dropout_p = 0.1 * (kind == "dropout")
+
+    def error(function):
+        def seeded(q, k, v):
+            torch.manual_seed(1)
+            return function(q, k, v)
+
+        # Each has its own draw, which values of one key each reveal.
+        keys = torch.eye(-(-length // size) * size, device="cuda")[:length, None].expand(
+            4, -1, 2, -1
+        )
+        weights = torch.cat([seeded(q * 0, k, t.contiguous())[0] for t in keys.split(size, -1)], -1)
+        factors = (weights[..., :length].transpose(1, 2) != 0).double() / (1 - dropout_p)
+        exact = partial(oracle, **options, dropout_factors=factors)
+        return next(errors([seeded], {"q": q, "k": k, "v": v, "grad_out": grad_out}, WHOLE, exact))
+
+    got = error(lambda q, k, v: ours(q=q, k=k, v=v, dropout_p=dropout_p, **options))
+    assert_within(1, got, error(partial(pytorch, mask=mask, dropout_p=dropout_p)))

@@ -1,4 +1,4 @@
-"""Results recorded from ONNX Runtime and MXNet, where the folder FUSED_MHA_GOLDEN has them."""
+"""Results recorded from ONNX Runtime, MXNet and Paddle, where FUSED_MHA_GOLDEN has them."""
 
 import os
 from pathlib import Path
@@ -25,6 +25,31 @@ def test_onnxruntime(device, path):
     expected = arguments.pop("out")
     torch.testing.assert_close(fused_mha.attention(**arguments), expected, atol=1e-4, rtol=1e-4)
     check(**{**arguments, **{name: arguments[name].half() for name in "qkv"}})
+
+
+@pytest.mark.parametrize("path", sorted(GOLDEN.glob("paddle/*.npz")), ids=lambda p: p.stem)
+def test_paddle(device, regime, path):
+    record = {name: torch.tensor(array).to(device) for name, array in np.load(path).items()}
+    pattern, names = record["pattern"], ("query", "key", "value")
+    csr = (pattern.flatten(0, 1) if "unequal" in path.stem else pattern).to_sparse_csr()
+    masks = {name: record.get(name) for name in ("key_padding_mask", "attn_mask")}
+    leaves = [record[name].requires_grad_() for name in names]
+    out = fused_mha.sparse_attention(*leaves, csr, **masks)
+    got = (out, *torch.autograd.grad(out, leaves, record["dout"]))
+    expected = [record[name] for name in ("out", *(f"d_{name}" for name in names))]
+    torch.testing.assert_close(got, expected, atol=1e-4, rtol=1e-4)
+
+    def sparse(q, k, v, mask):
+        heads_first = (t.transpose(1, 2) for t in (q, k, v))
+        out, lse = fused_mha.sparse_attention(*heads_first, csr, **masks, return_lse=True)
+        return out.transpose(1, 2), lse
+
+    dense = pattern.unflatten(0, out.shape[:2]) != 0
+    if masks["key_padding_mask"] is not None:
+        dense &= masks["key_padding_mask"][:, None, None] != 0
+    if masks["attn_mask"] is not None:
+        dense &= masks["attn_mask"] != 0
+    check(*(t.detach().half().transpose(1, 2) for t in leaves), function=sparse, mask=dense)
 
 
 def mxnet_definition(op, tensors, heads):

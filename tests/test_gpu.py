@@ -98,11 +98,20 @@ def test_runs_on_the_device_of_the_inputs(half):
     [
         ("kv_lengths", "attention(q, q, q, kv_lengths=i[1:])"),
         ("cu_seqlens_q", "varlen_attention(*[q[0]] * 3, i, i)"),
+        ("page_table", "paged_attention(q, q, q, i[None, 1:], i[1:] - 1)"),
+        ("kv_lengths", "paged_attention(q, q, q, i[None, :1], i[1:])"),
+        ("col_indices", "attention(q, q, q, mask=csr([0] * 8 + [2], [0, 9], [1, 1], (8, 8)))"),
+        ("col_indices", "attention(q, q, q, mask=csr([0] * 8 + [99], [8] * 99, [1] * 99, (8, 8)))"),
+        (
+            "crow_indices",
+            "attention(q, q, q, mask=csr([0] * 7 + [200, 99], [0] * 99, [1] * 99, (8, 8)))",
+        ),
     ],
 )
 def test_a_bad_index_fails_a_device_assertion(dtype, name, call):
     program = (
         f"import torch, fused_mha; q = torch.ones(1, 8, 1, 64, dtype=torch.{dtype}).cuda();"
+        "csr = lambda *parts: torch.sparse_csr_tensor(*parts, device='cuda');"
         f"i = torch.tensor([0, 9]).cuda(); fused_mha.{call}.cpu()"
     )
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)

@@ -14,7 +14,7 @@ from fused_mha import _tile_map, prepare_mask
 
 def dense(prepared):
     rows, columns = (torch.arange(n, device=prepared.device) for n in prepared.shape[-2:])
-    return _tile_map.visible(prepared.cells, prepared.bitmaps, rows, columns).expand(prepared.shape)
+    return _tile_map.visible(prepared.table, prepared.details, rows, columns).expand(prepared.shape)
 
 
 def patchy(shape, device):

@@ -49,13 +49,17 @@ def test_bench_gives_no_time_to_a_wrong_or_refusing_peer(device):
         {"pattern": "pad", "has_bias": True, "dropout_p": 0.1},
         {"pattern": "leftpad", "causal": True},
         {"pattern": "docs", "causal": True, "window": 9},
+        *({"pattern": pattern} for pattern in ("randomeach:0.5", "random:0.01", "bigbird")),
     ],
     ids=str,
 )
 def test_bench_entrants_agree(features):
-    case = parse_case("x", "y", "2,70,3,8", dtype="float32", **features)
+    family = "sparse" if re.match("random|bigbird", features.get("pattern", "")) else "y"
+    case = parse_case("x", family, "2,128,3,8", dtype="float32", **features)
     entrants = [entrant for entrant in entrants_for(case.operation, False) if not entrant.needs_gpu]
-    assert {t.failure for t in measure(case, entrants, MODES, torch.device("cpu"))} == {None}
+    timings = list(measure(case, entrants, MODES, torch.device("cpu")))
+    special = {"fused_mha raw CSR": "sparse", "fused_mha paged": "decode"}
+    assert {t.failure for t in timings if special.get(t.entrant, family) == family} == {None}
 
 
 @pytest.mark.parametrize(
@@ -96,8 +100,16 @@ def test_the_audio_example_ranks_the_dtypes(tmp_path):
     assert full > half + 30 > brain + 40
 
 
+def test_the_sparse_example_agrees_with_pytorch_and_learns():
+    command = [sys.executable, ROOT / "examples" / "sparse.py", "--batch", "1", "--nodes", "3000"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert float(re.search(r"differ by at most (\S+)", output)[1]) < 1e-4
+    before, after = map(float, re.search(r"from (\S+) to (\S+)", output).groups())
+    assert after < before
+
+
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/interleaved.md", "docs/masks.md"]
+    "page", ["README.md", "docs/api.md", "docs/interleaved.md", "docs/masks.md", "docs/sparse.md"]
 )
 def test_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -49,17 +49,19 @@ struct alignas(16) PaddedTile {
   }
 };
 
-/// The same for 16-bit elements and ldmatrix, with no padding: in panels of 64 columns, each row's
+/// The same for ldmatrix, with no padding: in panels of up to 128 bytes, each row's
 /// runs are permuted. cp.async then fills whole lines, and fetches no sector twice.
 template <class T, int kRows, int kColumns>
 struct alignas(128) SwizzledTile {
-  static constexpr int kPanel = 64;
+  static constexpr int kRun = 16 / sizeof(T), kPanel = std::min(kColumns, 8 * kRun);
+  static constexpr int kPanelRuns = kPanel / kRun;
 
   T elements[kRows * kColumns];
 
   CUTLASS_DEVICE static int place(int row, int column) {
     const unsigned c = column, r = row;
-    return (c / kPanel * kRows + r) * kPanel + (c % kPanel ^ r % 8 * 8);
+    return (c / kPanel * kRows + r) * kPanel +
+           (c % kPanel ^ r / (8 / kPanelRuns) % kPanelRuns * kRun);
   }
 
   template <bool kDepthIsContiguous>

@@ -14,6 +14,24 @@ CUTLASS_DEVICE Corner corner_of(const Work& work, int row, int channel) {
           channel,    work.row_offset + work.stored_rows};
 }
 
+/// Stores the log-sum-exp of a `row` at `index`, if this thread `stores`. Returns `factor`,
+/// normalised.
+template <Variant kVariant, class Source>
+CUTLASS_DEVICE float store_lse(const ForwardArguments<Source>& arguments, const Work& work, int row,
+                               int64_t index, float peak, float sum, float factor, bool stores) {
+  const bool is_empty = row >= work.visibility.rows || sum == 0;
+  const float normalised = is_empty ? 0 : __fdividef(factor, sum);
+  const float log_sum = __logf(sum), lse = peak + log_sum;
+  const auto store = [&](float value, float* to) {
+    cutlass::arch::global_store<float, sizeof(float)>(value, to + index,
+                                                      to && stores && row < work.stored_rows);
+  };
+  store(is_empty ? -INFINITY : lse, arguments.lse);
+  if (takes(kVariant, Variant::kBias))
+    store(is_empty ? 0 : peak - lse + log_sum, arguments.lse_residual);
+  return normalised;
+}
+
 /// Adds any sink, and stores the log-sum-exp. Returns the factors that normalise the output.
 template <Variant kVariant, class Source>
 CUTLASS_DEVICE PerRow<float> close_rows(const ForwardArguments<Source>& arguments, const Work& work,
@@ -26,21 +44,23 @@ CUTLASS_DEVICE PerRow<float> close_rows(const ForwardArguments<Source>& argument
   }
   const int first_row = work.first_row + own_row;
   const int64_t first = arguments.lse_layout.at(work.item, work.head, work.row_offset + first_row);
-  CUTLASS_PRAGMA_UNROLL
-  for (int r = 0; r < kLaneRows; ++r) {
-    const int row = first_row + lane_row(r);
-    const bool is_empty = row >= work.visibility.rows || totals.sum[r] == 0;
-    factor[r] = is_empty ? 0 : __fdividef(factor[r], totals.sum[r]);
-    const float log_sum = __logf(totals.sum[r]), lse = totals.peak[r] + log_sum;
-    const auto store = [&](float value, float* to) {
-      cutlass::arch::global_store<float, sizeof(float)>(
-          value, to + first + lane_row(r), to && quad_lane() == 0 && row < work.stored_rows);
-    };
-    store(is_empty ? -INFINITY : lse, arguments.lse);
-    if (takes(kVariant, Variant::kBias))
-      store(is_empty ? 0 : totals.peak[r] - lse + log_sum, arguments.lse_residual);
-  }
+  unroll<kLaneRows>([&](int r) {
+    factor[r] = store_lse<kVariant>(arguments, work, first_row + lane_row(r), first + lane_row(r),
+                                    totals.peak[r], totals.sum[r], factor[r], quad_lane() == 0);
+  });
   return factor;
+}
+
+/// The same for one `row` of the item, and any `head`.
+template <class Source>
+CUTLASS_DEVICE float close_row(const ForwardArguments<Source>& arguments, const Work& work,
+                               int head, int row, float peak, float sum, bool stores) {
+  RowTotals totals{{peak}, {sum}};
+  float factor = arguments.scoring.dropout.gain;
+  if (arguments.sinks.data) factor *= totals.add(0, of_item(arguments.sinks, work.item)[head]);
+  return store_lse<Variant::kAny>(arguments, work, row,
+                                  arguments.lse_layout.at(work.item, head, work.row_offset + row),
+                                  totals.peak[0], totals.sum[0], factor, stores);
 }
 
 template <class Element, class Fragment>

@@ -42,6 +42,72 @@ CUTLASS_DEVICE float load_as_float(const Element* address) {
   }
 }
 
+/// The adjacent channels of a row that one lane takes, in kernels without tensor cores.
+inline constexpr int kLaneChannels = 8;
+using Channels = cute::array_aligned<float, kLaneChannels>;
+
+template <class Element>
+struct StoredChannels {
+  static constexpr int kRun = kRunBytes / sizeof(Element);
+
+  uint4 runs[kLaneChannels / kRun];
+
+  /// Those from `count` on are zeros.
+  CUTLASS_DEVICE void load(const Element* from, int count) {
+    unroll<kLaneChannels / kRun>([&](int run) {
+      runs[run] =
+          count >= kLaneChannels ? __ldg(reinterpret_cast<const uint4*>(from) + run) : uint4{};
+    });
+    if (count <= 0 || count >= kLaneChannels) return;
+    using Bits = cute::uint_bit_t<8 * sizeof(Element)>;
+    unroll<kLaneChannels - 1>([&](int i) {
+      const uint32_t bits = i < count ? __ldg(reinterpret_cast<const Bits*>(from) + i) : 0;
+      reinterpret_cast<uint32_t*>(runs)[i * sizeof(Element) / 4] |= bits
+                                                                    << i * sizeof(Element) % 4 * 8;
+    });
+  }
+
+  CUTLASS_DEVICE Channels widened() const {
+    const uint32_t* const words = reinterpret_cast<const uint32_t*>(runs);
+    Channels values;
+    unroll<kLaneChannels>([&](int i) {
+      if constexpr (std::is_same_v<Element, float>) {
+        values[i] = __uint_as_float(words[i]);
+      } else {
+        const float2 pair = widen<Element>(words[i / 2]);
+        values[i] = i % 2 ? pair.y : pair.x;
+      }
+    });
+    return values;
+  }
+};
+
+/// Stores `factor * values` into a `row` of a destination, from `channel` on.
+template <class Element>
+CUTLASS_DEVICE void store_channels(const Channels& values, float factor, const Destination& to,
+                                   Element* row, int channel) {
+  constexpr int kRun = kRunBytes / sizeof(Element);
+  if (!to.aligned) {
+    unroll<kLaneChannels>([&](int i) {
+      if (channel + i < to.channels)
+        row[(channel + i) * to.view.strides.channel] = Element(values[i] * factor);
+    });
+    return;
+  }
+  const auto word = [&](int i) {
+    if constexpr (kRun == 4) {
+      return __float_as_uint(values[i] * factor);
+    } else {
+      return pack<Element>(values[2 * i] * factor, values[2 * i + 1] * factor);
+    }
+  };
+  unroll<kLaneChannels / kRun>([&](int run) {
+    if (channel + run * kRun >= to.channels) return;
+    reinterpret_cast<uint4*>(row + channel)[run] = {word(4 * run), word(4 * run + 1),
+                                                    word(4 * run + 2), word(4 * run + 3)};
+  });
+}
+
 /// `sum` plus the dot product of two runs.
 template <class Element>
 CUTLASS_DEVICE float add_products(uint4 x, uint4 y, float sum) {

@@ -4,9 +4,7 @@
 
 #include "core/fragment.cuh"
 #include "core/launch.h"
-
-// Declared by <assert.h> only without NDEBUG, which the attention kernels need.
-extern "C" __device__ void __assertfail(const char*, const char*, unsigned, const char*, size_t);
+#include "core/require.cuh"
 
 namespace fused_mha {
 namespace {
@@ -82,25 +80,6 @@ __global__ void __launch_bounds__(kListThreads, 1)
     list[1] = schedule.flags;  // A kernel may still take one step, and find it hidden.
 }
 
-CUTLASS_DEVICE void require(bool holds, const char* rule) {
-  if (!holds) __assertfail(rule, "fused_mha", __LINE__, "attention", sizeof(char));
-}
-
-CUTLASS_DEVICE void check(const Side& side, const char* lengths_rule, const char* offsets_rule) {
-  for (int item = threadIdx.x; side.is_ragged() && item < side.items; item += kOrderThreads) {
-    if (side.is_packed()) {
-      const int64_t begin = index_at(side.offsets, item), end = index_at(side.offsets, item + 1);
-      require(
-          (item > 0 || begin == 0) && begin <= end && end <= side.total && end - begin <= side.size,
-          offsets_rule);
-    }
-    if (side.lengths.data) {
-      require(static_cast<uint64_t>(index_at(side.lengths, item)) <= side.extent(item).stored,
-              lengths_rule);
-    }
-  }
-}
-
 /// One block. Slots are sorted only by classes of length, four to an octave, so that neighbours
 /// mostly stay together and share their operands in L2.
 __global__ void __launch_bounds__(kOrderThreads) order_kernel(Schedule schedule, int* counter) {
@@ -110,10 +89,7 @@ __global__ void __launch_bounds__(kOrderThreads) order_kernel(Schedule schedule,
   const Sequences& sequences = scheduler.sequences;
   const int slots = partition.tiles * partition.groups;
   if (threadIdx.x == 0 && counter) *counter = 0;
-  check(sequences.queries, "0 <= q_lengths <= number of queries",
-        "cu_seqlens_q rises from 0 to at most the number of queries");
-  check(sequences.keys, "0 <= kv_lengths <= number of keys",
-        "cu_seqlens_k rises from 0 to at most the number of keys");
+  require_valid(sequences);
 
   if (partition.slot_items) {
     const Side side = schedule.owner == Owner::kKeys ? sequences.keys : sequences.queries;

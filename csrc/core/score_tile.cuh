@@ -134,6 +134,28 @@ class ScoreTile {
     if (drops()) zero_unless(operand, kept_);
   }
 
+  /// Adds a bias that is not staged. Takes any strides, element by element.
+  template <class Stored>
+  CUTLASS_DEVICE void add_bias(Scores& scores) const {
+    const ScoreStrides& strides = scoring_.bias.strides;
+    const Stored* const own = static_cast<const Stored*>(scoring_.bias.data) +
+                              head_offset(strides, work_.outer, work_.batch, head());
+    const Lane lane;
+    const LaneBits exists = within_edges();
+    const int64_t next = offset_in_head(strides, kOwner, 0, 1);
+    auto values = by_row(scores);
+    unroll<kLaneRows>([&](int r) {
+      const Stored* address = own + offset_in_head(strides, kOwner, first_row() + lane.row(r),
+                                                   step_.column() + lane.column(0));
+      unroll<kLaneColumns>([&](int c) {
+        const float bias = exists[r] & 1u << c ? load_as_float(address) : 0;
+        values(r, c) = fmaf(values(r, c), scoring_.before_sum, bias);
+        address += c % 2 ? 7 * next : next;
+        asm volatile("" : "+l"(address));  // Or all addresses are worked out first, and spill.
+      });
+    });
+  }
+
  private:
   CUTLASS_DEVICE int first_row() const { return work_.first_row + row_; }
   CUTLASS_DEVICE int head() const { return kOwnsKeys ? work_.column_head + repeat_ : work_.head; }
@@ -228,28 +250,6 @@ class ScoreTile {
     const auto distance = distances(work_, first_row(), step_.column());
     map_elements(scores,
                  [&](float score, int r, int c) { return fmaf(-slope, distance(r, c), score); });
-  }
-
-  /// Takes any strides, element by element.
-  template <class Stored>
-  CUTLASS_DEVICE void add_bias(Scores& scores) const {
-    const ScoreStrides& strides = scoring_.bias.strides;
-    const Stored* const own = static_cast<const Stored*>(scoring_.bias.data) +
-                              head_offset(strides, work_.outer, work_.batch, head());
-    const Lane lane;
-    const LaneBits exists = within_edges();
-    const int64_t next = offset_in_head(strides, kOwner, 0, 1);
-    auto values = by_row(scores);
-    unroll<kLaneRows>([&](int r) {
-      const Stored* address = own + offset_in_head(strides, kOwner, first_row() + lane.row(r),
-                                                   step_.column() + lane.column(0));
-      unroll<kLaneColumns>([&](int c) {
-        const float bias = exists[r] & 1u << c ? load_as_float(address) : 0;
-        values(r, c) = fmaf(values(r, c), scoring_.before_sum, bias);
-        address += c % 2 ? 7 * next : next;
-        asm volatile("" : "+l"(address));  // Or all addresses are worked out first, and spill.
-      });
-    });
   }
 
   const Scoring& scoring_;

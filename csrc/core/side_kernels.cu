@@ -201,6 +201,30 @@ CUTLASS_DEVICE void fold_rows(Fragment& sums) {
   });
 }
 
+constexpr int kFoldLanes = 8, kFoldParts = kThreads / kFoldLanes;
+
+/// Adds all splits into the first. A block takes one cache line of each, and its parts take splits
+/// in turn.
+__global__ void __launch_bounds__(kThreads) fold_splits_kernel(PartialSums sums) {
+  await_earlier_kernels();
+  __shared__ float4 parts[kFoldParts][kFoldLanes];
+  const int lane = threadIdx.x % kFoldLanes, part = threadIdx.x / kFoldLanes;
+  float4* const own =
+      reinterpret_cast<float4*>(sums.data) + int64_t{blockIdx.x} * kFoldLanes + lane;
+  float4 total{};
+  const auto add = [&](float4 term) {
+    total = {total.x + term.x, total.y + term.y, total.z + term.z, total.w + term.w};
+  };
+#pragma unroll 4
+  for (int split = part; split < sums.splits; split += kFoldParts)
+    add(own[split * (sums.floats_per_split() / 4)]);
+  parts[part][lane] = total;
+  __syncthreads();
+  if (part > 0) return;
+  unroll<kFoldParts - 1>([&](int i) { add(parts[i + 1][lane]); });
+  *own = total;
+}
+
 template <class Element>
 __global__ void __launch_bounds__(kThreads, 3)
     round_sums_kernel(RowBlocks blocks, Gradient gradient, bool folds_rows) {
@@ -261,7 +285,16 @@ cudaError_t finish_row_sums(const Params& params, const RowStatistics& statistic
                     params.grad_sinks, params.grad_alibi_slopes, params.grad_row_bias});
 }
 
-cudaError_t round_sums(const Params& params, const Gradient& gradient, const SumsShape& shape) {
+cudaError_t round_sums(const Params& params, Gradient gradient, const SumsShape& shape) {
+  // One warp would wait for so many splits longer than for another launch.
+  constexpr int kManySplits = 12;
+  if (gradient.sums.splits >= kManySplits) {
+    if (const cudaError_t error =
+            launch(fold_splits_kernel, gradient.sums.floats_per_split() / 4 / kFoldLanes, kThreads,
+                   params, gradient.sums))
+      return error;
+    gradient.sums.splits = 1;
+  }
   // A head's few blocks of channels stay with one warp, and a bias's many do not.
   constexpr int kBlocksPerWarp = 4, kMostGridRows = 65535;
   const PartialSums& sums = gradient.sums;

@@ -23,7 +23,7 @@ struct SumsShape {
   bool folds_rows = false;  ///< All are added into the first.
 };
 
-/// Writes `factor` times the sum of all splits, in their order, to the destination.
-cudaError_t round_sums(const Params& params, const Gradient& gradient, const SumsShape& shape);
+/// Writes `factor` times the sum of all splits, in a fixed order, to the destination.
+cudaError_t round_sums(const Params& params, Gradient gradient, const SumsShape& shape);
 
 }  // namespace fused_mha

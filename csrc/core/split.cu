@@ -10,7 +10,6 @@ namespace fused_mha {
 namespace {
 
 constexpr int kThreads = RowBlocks::kThreads;
-constexpr int kLaneChannels = kRunBytes / sizeof(cutlass::half_t);
 
 /// A channel's level counts how many times it is so many binades below its row's largest element.
 /// A byte has a bit for each level at which some block of rows has found the channel.
@@ -34,30 +33,6 @@ struct Jobs {
   int* scales_channels;
 };
 
-using Channels = cute::array_aligned<float, kLaneChannels>;
-
-template <class Element>
-CUTLASS_DEVICE Channels load_channels(const Element* from, int count) {
-  Channels values{};
-  if (count >= kLaneChannels) {
-    constexpr int kRun = kRunBytes / sizeof(Element);
-    unroll<kLaneChannels / kRun>([&](int run) {
-      const uint4 loaded = __ldg(reinterpret_cast<const uint4*>(from) + run);
-      const uint32_t words[] = {loaded.x, loaded.y, loaded.z, loaded.w};
-      unroll<kRun>([&](int i) {
-        if constexpr (kRun == 4) {
-          values[4 * run + i] = __uint_as_float(words[i]);
-        } else {
-          values[i] = widen<Element>(words[i / 2] >> i % 2 * 16).x;
-        }
-      });
-    });
-  } else if (count > 0) {
-    unroll<kLaneChannels - 1>([&](int i) { values[i] = i < count ? load_as_float(from + i) : 0; });
-  }
-  return values;
-}
-
 /// A warp splits 16 rows, times `scales` if there are any. Otherwise it notes the levels.
 template <class Element, bool kScales>
 CUTLASS_DEVICE void split_block(const Jobs& jobs, const Job& job, const RowBlocks::Block& block,
@@ -80,38 +55,29 @@ CUTLASS_DEVICE void split_block(const Jobs& jobs, const Job& job, const RowBlock
     const auto row_of = [&](int pass) {
       return first + pass * pass_rows + (lane_index() >> row_bits);
     };
-    Channels loaded[kPassesAtOnce];
+    StoredChannels<Element> loaded[kPassesAtOnce];
     unroll<kPassesAtOnce>([&](int pass) {
-      loaded[pass] = load_channels(from + row_of(pass) * job.from.strides.row + channel,
-                                   row_of(pass) < rows ? job.channels - channel : 0);
+      loaded[pass].load(from + row_of(pass) * job.from.strides.row + channel,
+                        row_of(pass) < rows ? job.channels - channel : 0);
     });
     unroll<kPassesAtOnce>([&](int pass) {
-      Channels& values = loaded[pass];
-      float size = 0;  // Of the finite ones, so that an infinity spoils only its own channel.
-      unroll<kLaneChannels>([&](int i) {
-        if (kScales && channel < job.channels) values[i] *= scales[channel + i];
-        size = fmaxf(size, fmaf(values[i], 0, fabsf(values[i])));
-      });
+      Channels values = loaded[pass].widened();
+      if (kScales && channel < job.channels)
+        unroll<kLaneChannels>([&](int i) { values[i] *= scales[channel + i]; });
+      float size = finite_size(values);
       for (int distance = 1; distance < row_lanes; distance *= 2)
         size = fmaxf(size, __shfl_xor_sync(kWholeWarp, size, distance));
       const Binade binade(size);
-      unroll<kLaneChannels>([&](int i) {
-        values[i] *= binade.scale();
-        largest[i] = fmaxf(largest[i], fabsf(values[i]));
-      });
-      uint2 words[kLaneChannels / 2];
-      unroll<kLaneChannels / 2>(
-          [&](int i) { words[i] = split_pair(values[2 * i], values[2 * i + 1]); });
+      unroll<kLaneChannels>(
+          [&](int i) { largest[i] = fmaxf(largest[i], fabsf(values[i] * binade.scale())); });
+      const SplitRun parts = split_run(values, binade.scale());
 
       const int row = row_of(pass);
       if (channel == 0 && row < kWarpRows) factors[row] = row < rows ? binade.factor() : 0;
       if (row >= rows || channel >= job.channels) return;
       cutlass::half_t* const run = to + row * job.to.view.strides.row + channel;
-      *reinterpret_cast<uint4*>(run) = {words[0].x, words[1].x, words[2].x, words[3].x};
-      if constexpr (kParts == 2) {
-        *reinterpret_cast<uint4*>(run + job.to.view.strides.head) = {words[0].y, words[1].y,
-                                                                     words[2].y, words[3].y};
-      }
+      *reinterpret_cast<uint4*>(run) = parts.high;
+      if (kParts == 2) *reinterpret_cast<uint4*>(run + job.to.view.strides.head) = parts.low;
     });
   }
   if (kScales || job.is_reciprocal) return;
@@ -151,7 +117,9 @@ __global__ void __launch_bounds__(kThreads, 2) balance_kernel(const Jobs jobs) {
                : 0;
   };
   // Q and K meet halfway, since each is also summed over rows, where its small channels count.
-  const int of_keys = (level(ChannelFactors::kQ) - level(ChannelFactors::kK)) * kLevelBinades / 2;
+  // A forward kernel that splits Q itself gives it all of K's factor.
+  const int of_keys = (level(ChannelFactors::kQ) - level(ChannelFactors::kK)) * kLevelBinades /
+                      (jobs.count == 2 ? 1 : 2);
   const int exponents[] = {-of_keys, of_keys, -level(ChannelFactors::kValue) * kLevelBinades};
   unroll<ChannelFactors::kTensors>([&](int tensor) {
     factors[tensor][channel] = __int_as_float((127 + exponents[tensor]) << 23);
@@ -193,13 +161,14 @@ cudaError_t split_inputs(const Params& params, const Split& split) {
                heads / static_cast<int>(problem.kv_heads),
                tensor};
   };
-  const bool is_backward = split.grad_out.view.data;
-  Jobs jobs{{job(params.v, split.v, false, problem.value_size, ChannelFactors::kValue),
-             job(params.k, split.k, false, problem.head_size, ChannelFactors::kK),
-             job(params.q, split.q, true, problem.head_size, ChannelFactors::kQ),
-             job(params.grad_out, is_backward ? split.grad_out : split.q, true, problem.value_size,
-                 ChannelFactors::kValue)},
-            is_backward ? 4 : 3,
+  const bool has_q = split.q.view.data, is_backward = split.grad_out.view.data;
+  const Job keys = job(params.k, split.k, false, problem.head_size, ChannelFactors::kK);
+  Jobs jobs{{job(params.v, split.v, false, problem.value_size, ChannelFactors::kValue), keys,
+             has_q ? job(params.q, split.q, true, problem.head_size, ChannelFactors::kQ) : keys,
+             is_backward ? job(params.grad_out, split.grad_out, true, problem.value_size,
+                               ChannelFactors::kValue)
+                         : keys},
+            2 + has_q + is_backward,
             split.levels,
             split.channels,
             split.scales_channels};

@@ -16,6 +16,8 @@ using Multiplied = std::conditional_t<kIsSplit, cutlass::half_t, Element>;
 template <class Element, bool kIsSplit>
 inline constexpr int kPartsOf = kIsSplit ? sizeof(Element) / 2 : 1;
 
+inline constexpr float kPerUnitSquared = 1 / (kSplitUnit * kSplitUnit);
+
 /// The power of two at or below a size, kept so far from the ends of the range that `scale` exists.
 struct Binade {
   int exponent;  ///< With float32's bias.
@@ -39,12 +41,30 @@ CUTLASS_DEVICE uint2 split_pair(float first, float second) {
   return {high, pack<cutlass::half_t>(first - taken.x, second - taken.y)};
 }
 
+/// The size of the largest finite one, so that an infinity spoils only its own channel.
+CUTLASS_DEVICE float finite_size(const Channels& values) {
+  float size = 0;
+  unroll<kLaneChannels>([&](int i) { size = fmaxf(size, fmaf(values[i], 0, fabsf(values[i]))); });
+  return size;
+}
+
+struct SplitRun {
+  uint4 high, low;
+};
+
+CUTLASS_DEVICE SplitRun split_run(const Channels& values, float scale) {
+  uint2 words[kLaneChannels / 2];
+  unroll<kLaneChannels / 2>(
+      [&](int i) { words[i] = split_pair(values[2 * i] * scale, values[2 * i + 1] * scale); });
+  return {{words[0].x, words[1].x, words[2].x, words[3].x},
+          {words[0].y, words[1].y, words[2].y, words[3].y}};
+}
+
 /// For a lane's rows of an owned input, in the form that `unscale` takes. `row` is the warp's
 /// first.
 CUTLASS_DEVICE PerRow<float> owned_factors(const RowFactors& factors, const Work& work, int row) {
   const float* const own = factors.of(work.item, work.head, work.row_offset) + work.first_row + row;
-  constexpr float kUnits = 1 / (kSplitUnit * kSplitUnit);
-  return {own[lane_row(0)] * kUnits, own[lane_row(1)] * kUnits};
+  return {own[lane_row(0)] * kPerUnitSquared, own[lane_row(1)] * kPerUnitSquared};
 }
 
 CUTLASS_DEVICE const float* streamed_factors(const RowFactors& factors, const Work& work,
@@ -72,7 +92,7 @@ CUTLASS_DEVICE PerRow<float> split_operand(Fragment& values, const float* column
   unroll<kLaneRows>([&](int r) {
     const Binade binade(quad_reduce(lane_reduce(values, r, add), add));
     scale[r] = binade.scale();
-    factor[r] = binade.factor() * (1 / (kSplitUnit * kSplitUnit));
+    factor[r] = binade.factor() * kPerUnitSquared;
   });
   unroll<kColumnsOf<Fragment> / 4>([&](int i) {
     const uint2 words = split_pair(values(2 * i) * scale[i % 2], values(2 * i + 1) * scale[i % 2]);

@@ -71,7 +71,7 @@ struct Split {
   size_t scratch_bytes = 0;
 };
 
-/// Splits Q, K, V and, if it has room for that, dO.
+/// Splits K and V, and those of Q and dO that it has room for.
 cudaError_t split_inputs(const Params& params, const Split& split);
 
 }  // namespace fused_mha

@@ -1,5 +1,6 @@
 #include <cub/warp/warp_reduce.cuh>
 
+#include "core/cells.cuh"
 #include "core/launch.h"
 #include "core/runs.cuh"
 #include "core/survey.h"
@@ -26,11 +27,7 @@ struct Source {
 
   template <class T>
   CUTLASS_DEVICE Cell<T> cell(int index) const {
-    int at[kDimensions];
-    unroll<kDimensions>([&](int i) {
-      at[kKey - i] = index % cells.sizes[kKey - i];
-      index /= cells.sizes[kKey - i];
-    });
+    const auto at = cells.coordinates(index);
     const int query = at[kQuery] * kCell, key = at[kKey] * kCell;
     return {static_cast<const T*>(data) + head_offset(strides, at[kOuter], at[kBatch], at[kHead]) +
                 offset_in_head(strides, Owner::kQueries, query, key),
@@ -102,34 +99,42 @@ __global__ void __launch_bounds__(kThreads) pack_mask_kernel(Source mask, uint32
           if (lane_index() == 0) rows[row] = bits;
         });
   }
-  const int cell = !__any_sync(kWholeWarp, any)  ? TileMap::kEmpty
-                   : __all_sync(kWholeWarp, all) ? TileMap::kFull
-                                                 : index + 1;
+  const int cell = cell_state(any, all, index + 1);
   if (lane_index() == 0) mask.cells.data[index] = cell;
   if (cell <= 0) return;
 
   __syncwarp();
-  const auto row_bits = [&](int row) {
-    return reinterpret_cast<const uint64_t*>(rows)[min(row, count - 1)];
+  write_bitmap(reinterpret_cast<const uint64_t*>(rows), count,
+               bitmaps + int64_t{index} * (2 * kBitmapWords));
+}
+
+/// Makes the cells of what both a surveyed mask and a given map show. A warp takes one.
+__global__ void __launch_bounds__(kThreads)
+    intersect_kernel(Survey survey, ScoreStrides of_mask, TileMap map) {
+  await_earlier_kernels();
+  const int index = blockIdx.x * kWarps + threadIdx.x / 32;
+  if (index >= survey.both.count()) return;
+  const auto at = survey.both.coordinates(index);
+  const auto offset = [&](const ScoreStrides& strides) {
+    return head_offset(strides, at[kOuter], at[kBatch], at[kHead]) +
+           offset_in_head(strides, Owner::kQueries, at[kQuery], at[kKey]);
   };
-  uint32_t* const words = bitmaps + int64_t{index} * (2 * kBitmapWords) + lane_index();
-  uint32_t by_query[kCell / kWarpRows] = {}, by_key[kCell / kWarpRows] = {};
-  unroll<kCell / 8>([&](int eighth) {
-    const int block = eighth / 2, half = eighth % 2 * 16;
-    const uint64_t own = row_bits(8 * eighth + lane_row(0)) >> 2 * quad_lane();
-    unroll<kCell / 8>(
-        [&](int i) { by_query[block] |= (uint32_t(own >> 8 * i) & 3) << (half + 2 * i); });
-    unroll<2>([&](int odd) {
-      const uint64_t other = row_bits(8 * eighth + 2 * quad_lane() + odd) >> lane_row(0);
-      unroll<kCell / 8>([&](int i) {
-        by_key[i / 2] |= (uint32_t(other >> 8 * i) & 1) << (i % 2 * 16 + 2 * eighth + odd);
-      });
-    });
-  });
-  unroll<kCell / kWarpRows>([&](int block) {
-    words[32 * block] = by_query[block];
-    words[kBitmapWords + 32 * block] = by_key[block];
-  });
+  const int masked = survey.mask.data[offset(of_mask)], mapped = map.cells[offset(map.strides)];
+  int cell = mapped == TileMap::kEmpty ? mapped : masked;
+  if (cell != TileMap::kEmpty && mapped > 0) {
+    const ScoreStrides& s = map.strides;
+    const int64_t strides[] = {s.outer, s.batch, s.head, s.query, s.key};
+    int sharer = 0;
+    unroll<kDimensions>(
+        [&](int d) { sharer = strides[d] ? sharer : sharer * survey.both.sizes[d] + at[d]; });
+    cell = survey.mask.count() + sharer * map.bitmap_count + mapped;
+    for (int word = lane_index(); word < 2 * kBitmapWords; word += 32) {
+      const auto of = [&](int64_t number) { return (number - 1) * (2 * kBitmapWords) + word; };
+      survey.bitmaps[of(cell)] =
+          map.bitmaps[of(mapped)] & (masked > 0 ? survey.bitmaps[of(masked)] : ~0u);
+    }
+  }
+  if (lane_index() == 0) survey.both.data[index] = cell;
 }
 
 /// A block takes one row of cells.
@@ -224,6 +229,11 @@ cudaError_t make_survey(const Params& params, const Survey& survey) {
     error = launch(
         kernel, cutlass::ceil_div(static_cast<int>(survey.mask.count()), kWarps), kThreads, params,
         Source{params.mask.data, params.mask.strides, queries, keys, survey.mask}, survey.bitmaps);
+  }
+  if (!error && survey.both.data) {
+    error =
+        launch(intersect_kernel, cutlass::ceil_div(static_cast<int>(survey.both.count()), kWarps),
+               kThreads, params, survey, survey.mask.strides(), params.tile_map);
   }
   if (!error && survey.bias.data) {
     const DType dtype = params.bias.is_float32 ? DType::kFloat32 : params.problem.dtype;

@@ -1,6 +1,8 @@
 // One pass at memory speed over whatever may hide keys, in cells of 64 queries x 64 keys.
 #pragma once
 
+#include <cuda/std/array>
+
 #include "core/bias_scheduler.h"
 #include "core/masks.h"
 
@@ -13,6 +15,12 @@ struct Cells {
 
   CUTLASS_HOST_DEVICE int64_t count() const {
     return int64_t{sizes[kOuter]} * sizes[kBatch] * sizes[kHead] * sizes[kQuery] * sizes[kKey];
+  }
+
+  CUTLASS_HOST_DEVICE cuda::std::array<int, kDimensions> coordinates(int index) const {
+    cuda::std::array<int, kDimensions> at;
+    for (int d = kDimensions - 1; d >= 0; index /= sizes[d--]) at[d] = index % sizes[d];
+    return at;
   }
 
   ScoreStrides strides() const {
@@ -35,12 +43,16 @@ struct Ranges {
 /// Each part exists only if its input is surveyed.
 struct Survey {
   Cells mask;  ///< With `bitmaps`, a `TileMap`.
+  /// Of the mask and a given map together. After the mask's own `bitmaps` comes a copy of the map's
+  /// for each place that shares it.
+  Cells both;
   uint32_t* bitmaps = nullptr;
   Cells bias;  ///< `TileMap::kEmpty` where it hides all, `kFull` where it is all 0, and else 1.
   Ranges q_segments, kv_segments;
 
   TileMap tile_map(const Params& params) const {
-    return mask.data ? TileMap{mask.data, mask.strides(), bitmaps} : params.tile_map;
+    const Cells& cells = both.data ? both : mask;
+    return cells.data ? TileMap{cells.data, cells.strides(), bitmaps} : params.tile_map;
   }
 };
 

@@ -44,16 +44,51 @@ Status check_problem(const Problem& p, int arch) {
   return {};
 }
 
+Status check_entry_lists(const Params& params, Direction direction) {
+  const EntryLists& lists = params.entry_lists;
+  const bool is_backward = direction == Direction::kBackward;
+  if (!gathers(params)) {
+    return is_backward && params.grad_entry_bias.data ? invalid("grad_entry_bias needs entry_lists")
+                                                      : Status{};
+  }
+  if (params.tile_map.cells) return invalid("there are both entry_lists and a tile_map");
+  if (lists.entries < 0) return invalid("the entry_lists' entries is negative");
+  if (lists.entries > 0 && (!lists.keys || (is_backward && !lists.queries)))
+    return invalid("entry_lists need keys, and in backward queries");
+  if (is_backward && params.grad_bias.data)
+    return unsupported("entry_lists take grad_entry_bias in place of grad_bias");
+  return is_packed(params) ? unsupported("offsets take no entry_lists") : Status{};
+}
+
+Status check_pages(const Params& params, Direction direction) {
+  const Problem& problem = params.problem;
+  if (problem.outer != 1 || !params.kv_lengths.data || params.kv_offsets.data)
+    return invalid("pages need outer == 1 and kv_lengths, and take no kv_offsets");
+  if (is_packed(params) && problem.packed_queries == 0)
+    return invalid("with pages, offsets need packed_queries");
+  const Pages& pages = params.pages;
+  if (pages.size < 1 || pages.size > kMaxLength || pages.count < 0 || pages.count > INT_MAX)
+    return invalid("the pages' size or count is out of range");
+  if (direction == Direction::kBackward || problem.forward_without_workspace || gathers(params))
+    return unsupported("pages serve only a forward with a workspace and no entry_lists");
+  if (1.0 * problem.queries * problem.heads / problem.kv_heads > kMaxLength)
+    return unsupported("there are too many queries for each key head");
+  return {};
+}
+
 Status check_options(const Params& params, Direction direction) {
   const Problem& problem = params.problem;
   const bool is_backward = direction == Direction::kBackward;
-  if (!params.q_offsets.data != !params.kv_offsets.data)
+  if (is_paged(params)) {
+    FUSED_MHA_TRY(check_pages(params, direction));
+  } else if (!params.q_offsets.data != !params.kv_offsets.data)
     return invalid("q_offsets and kv_offsets come together");
   if (!params.q_segment_ids.data != !params.kv_segment_ids.data) {
     return invalid("q_segment_ids and kv_segment_ids come together");
   }
-  if (params.mask.data && params.tile_map.cells)
-    return invalid("there is both a mask and a tile_map");
+  if (params.mask.data && params.tile_map.cells && params.tile_map.bitmap_count < 1)
+    return invalid("beside a mask, a tile_map needs its bitmap_count");
+  FUSED_MHA_TRY(check_entry_lists(params, direction));
   if (const int bytes = params.mask.element_bytes;
       bytes != 1 && bytes != 2 && bytes != 4 && bytes != 8) {
     return invalid("the mask's element_bytes is not 1, 2, 4 or 8");
@@ -68,7 +103,8 @@ Status check_options(const Params& params, Direction direction) {
     if (has_lists(params) || (is_backward && (params.grad_bias.data || params.grad_row_bias))) {
       return unsupported("offsets take no mask, no segment ids and no gradient of a bias");
     }
-    const bool knows_sizes = problem.packed_queries > 0 && problem.packed_keys > 0;
+    const bool knows_sizes =
+        problem.packed_queries > 0 && (problem.packed_keys > 0 || is_paged(params));
     if (!knows_sizes && (is_backward || params.lse || params.lse_residual)) {
       return invalid("with offsets, lse needs packed_queries and packed_keys");
     }
@@ -99,19 +135,18 @@ Status check_counts(const Params& params, Direction direction) {
   if (rows / PartialSums::kBlockRows * p.heads > INT_MAX / 4) {
     return unsupported("there are too many rows over all items and heads");
   }
-  const auto cells = [&](PerDimension sizes) {
-    for (int d : {kQuery, kKey}) sizes[d] = (sizes[d] + kCell - 1) / kCell;
-    return volume(sizes);
-  };
+  if (gathers(params)) return {};
   const ScoreStrides& s = params.tile_map.strides;
   const double span =
       std::abs(1.0 * s.outer) * (p.outer - 1) + std::abs(1.0 * s.batch) * (p.batch - 1) +
       std::abs(1.0 * s.head) * (p.heads - 1) +
       (std::abs(1.0 * s.query) * p.queries + std::abs(1.0 * s.key) * p.keys) / kCell;
   const bool sums_scores = direction == Direction::kBackward && params.grad_bias.data;
-  if (std::max({span, params.mask.data ? cells(own_sizes(p, params.mask.strides)) : 0,
-                params.bias.data ? cells(own_sizes(p, params.bias.strides)) : 0,
-                sums_scores ? cells(score_sizes(p)) : 0}) > INT_MAX / 2) {
+  if (std::max(
+          {span,
+           params.mask.data ? std::max(cell_count(map_sizes(params)), surveyed_bitmaps(params)) : 0,
+           params.bias.data ? cell_count(own_sizes(p, params.bias.strides)) : 0,
+           sums_scores ? cell_count(score_sizes(p)) : 0}) > INT_MAX / 2) {
     return unsupported("there are over 2^30 cells of 64 x 64 scores");
   }
   return {};

@@ -11,7 +11,8 @@ Status find_built(int arch, DType dtype, const Kernel*& found) {
   const int family = family_for(arch, dtype, /*may_split=*/true);
   for (const Kernel& kernel : kernel_table()) {
     found = &kernel;
-    if (kernel.family == family && kernel.function(dtype)) return {};
+    if (kernel.method == Method::kTiles && kernel.family == family && kernel.function(dtype))
+      return {};
   }
   return no_kernels(family);
 }

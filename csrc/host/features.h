@@ -62,19 +62,23 @@ inline bool needs_row_sums(const Params& params) {
   return params.grad_sinks || params.grad_alibi_slopes || params.grad_row_bias;
 }
 
+inline bool gathers(const Params& params) { return params.entry_lists.offsets; }
+
 /// The narrowest that takes the call.
-inline Variant variant_for(const Params& params, Pass pass) {
+inline Variant variant_for(const Params& params, Pass pass, bool needs_staging = true) {
   const bool adds = params.bias.data, drops = params.problem.dropout_p > 0,
              caps = has_softcap(params.problem);
   if (adds + drops + caps > 1 || params.alibi_slopes.data || params.q_segment_ids.data ||
       (pass == Pass::kDq && needs_row_sums(params))) {
     return Variant::kAny;
   }
-  if (adds) return can_stage_bias(params, pass) ? Variant::kBias : Variant::kAny;
+  if (adds) return !needs_staging || can_stage_bias(params, pass) ? Variant::kBias : Variant::kAny;
   return drops ? Variant::kDropout : caps ? Variant::kSoftcap : Variant::kPlain;
 }
 
 inline bool is_packed(const Params& params) { return params.q_offsets.data; }
+
+inline bool is_paged(const Params& params) { return params.pages.table.data; }
 
 inline bool is_ragged(const Params& params) {
   return is_packed(params) || params.q_lengths.data || params.kv_lengths.data;
@@ -92,13 +96,42 @@ inline bool is_banded(const Problem& problem) {
   return problem.causal != Causal::kNone || problem.window_left >= 0 || problem.window_right >= 0;
 }
 
-inline bool has_tile_map(const Params& params) { return params.mask.data || params.tile_map.cells; }
+/// Whether the kernels read a `TileMap`, given or surveyed.
+inline bool has_tile_map(const Params& params) {
+  return !gathers(params) && (params.mask.data || params.tile_map.cells);
+}
+
+/// The sizes of that map, in scores.
+inline PerDimension map_sizes(const Params& params) {
+  PerDimension sizes =
+      own_sizes(params.problem, params.mask.data ? params.mask.strides : ScoreStrides{});
+  if (!params.tile_map.cells) return sizes;
+  const PerDimension given = own_sizes(params.problem, params.tile_map.strides);
+  for (int d = 0; d < kDimensions; ++d) sizes[d] = std::max(sizes[d], given[d]);
+  return sizes;
+}
+
+inline double cell_count(PerDimension sizes) {
+  for (int d : {kQuery, kKey}) sizes[d] = (sizes[d] + kCell - 1) / kCell;
+  return volume(sizes);
+}
+
+/// Those that a survey makes. See `Survey::both`.
+inline double surveyed_bitmaps(const Params& params) {
+  const double own = cell_count(own_sizes(params.problem, params.mask.strides));
+  if (!params.tile_map.cells) return own;
+  return own + cell_count(map_sizes(params)) /
+                   cell_count(own_sizes(params.problem, params.tile_map.strides)) *
+                   params.tile_map.bitmap_count;
+}
 
 /// A bias that all heads share is usually a mask, and is worth a look for cells to skip. Any other
 /// is only if the look costs little beside the attention.
 inline bool surveys_bias(const Params& params) {
   const Problem& problem = params.problem;
-  if (!params.bias.data || problem.forward_without_workspace || is_packed(params)) return false;
+  if (!params.bias.data || problem.forward_without_workspace || is_packed(params) ||
+      gathers(params))
+    return false;
   constexpr double kManyScores = 1 << 29, kManyUses = 16;
   const PerDimension own = own_sizes(problem, params.bias.strides);
   const double scores = volume(score_sizes(problem));
@@ -106,7 +139,8 @@ inline bool surveys_bias(const Params& params) {
 }
 
 inline bool has_lists(const Params& params) {
-  return has_tile_map(params) || params.q_segment_ids.data || surveys_bias(params);
+  return has_tile_map(params) || (params.q_segment_ids.data && !gathers(params)) ||
+         surveys_bias(params);
 }
 
 /// Whether the lengths of work items are known only on the GPU.

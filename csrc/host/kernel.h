@@ -1,6 +1,7 @@
 // One row of `kernels.txt`, as the kernels and the plan see it.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <vector>
 
@@ -33,6 +34,9 @@ struct Code {
   int shared_bytes = 0;
 };
 
+/// How a kernel covers the scores. The folders `sm90/` and `portable/` walk over tiles.
+enum class Method { kTiles, kGather, kShort, kDecode };
+
 struct Kernel {
   const char* name;
   int family;
@@ -40,6 +44,10 @@ struct Kernel {
   int threads;
   Code code;
   bool stages_bias = false, can_make_delta = false;
+  Method method = Method::kTiles;
+  /// That a multiprocessor has registers for. With the most registers, it holds 256 threads.
+  int blocks = std::max(256 / threads, 1);
+  bool accumulates = true;  ///< See `few_keys::Tiling`.
 
   const void* function(DType dtype) const { return code.functions[static_cast<int>(dtype)]; }
 

@@ -1,13 +1,17 @@
 // `forward` and `backward`: make the plan, and launch its kernels.
+#include "host/launch.h"
+
 #include <cfloat>
 
 #include "core/launch.h"
 #include "core/schedule.h"
 #include "core/side_kernels.h"
+#include "decode/plan.h"
 #include "host/device.h"
 #include "host/features.h"
 #include "host/status.h"
 #include "host/tensors.h"
+#include "sparse/plan.h"
 
 namespace fused_mha {
 namespace {
@@ -15,8 +19,8 @@ namespace {
 /// One checked and planned call.
 class Call {
  public:
-  explicit Call(const Params& params)
-      : tensors_(params), params_(tensors_.params), problem_(params_.problem) {}
+  Call(const Params& params, Plan& plan)
+      : tensors_(params), params_(tensors_.params), problem_(params_.problem), plan_(plan) {}
 
   size_t workspace_bytes(Direction direction) {
     return plan(direction).ok() ? plan_.workspace_bytes : 0;
@@ -53,6 +57,12 @@ class Call {
     to.lse_layout = RowLayout(params_);
 
     FUSED_MHA_TRY(read_inputs());
+    if constexpr (std::is_same_v<Source, portable::Source>) {
+      if (launch.kernel->method == Method::kDecode) {
+        FUSED_MHA_TRY(start(*launch.kernel, launch.blocks, to, launch.decode));
+        return as_status(decode::merge(params_, to, launch.decode));
+      }
+    }
     return run(launch, to, counter(0));
   }
 
@@ -85,7 +95,7 @@ class Call {
       to.grad_v = grad_v;
       to.grad_q_sums = added_sums;
       if (launch.pass != Pass::kDbias) continue;
-      to.grad_owned = {tensors_.destination(params_.grad_bias), launch.bias_sums, gain};
+      to.grad_owned = grad_bias(launch);
       to.bias_pass = {BiasScheduler(launch.bias_partition), static_cast<int>(problem_.queries),
                       params_.bias.is_float32};
     }
@@ -96,13 +106,14 @@ class Call {
       FUSED_MHA_TRY(
           cudaMemsetAsync(row_sums.data, 0, row_sums.floats() * sizeof(float), params_.stream));
     }
-    FUSED_MHA_TRY(prepare_backward(params_, plan_.statistics, !first.makes_delta, plan_.counters,
-                                   launches, added_sums));
+    if (plan_.statistics.lse_log2)
+      FUSED_MHA_TRY(prepare_backward(params_, plan_.statistics, !first.makes_delta, plan_.counters,
+                                     launches, added_sums));
     for (int index = 0; index < launches; ++index) {
       const Launch& launch = plan_.launches[index];
       FUSED_MHA_TRY(run(launch, all_arguments[index], nullptr));
       if (launch.bias_sums.data)
-        FUSED_MHA_TRY(round_sums(params_, all_arguments[index].grad_owned, bias_shape()));
+        FUSED_MHA_TRY(round_sums(params_, grad_bias(launch), bias_shape()));
     }
     if (row_sums.data) FUSED_MHA_TRY(finish_row_sums(params_, plan_.statistics, row_sums));
     const Sequences sequences(params_);
@@ -126,6 +137,10 @@ class Call {
   }
 
   Status begin(Direction direction) {
+    if (!plan_.launches.empty()) {
+      params_.problem.arch = plan_.arch;
+      return scope_.enter(params_.device);
+    }
     FUSED_MHA_TRY(plan(direction));
     FUSED_MHA_TRY(tensors_.check(direction));
     if (plan_.workspace_bytes > 0 && (!check_pointer("", params_.workspace, kRunBytes).ok() ||
@@ -177,6 +192,7 @@ class Call {
   Status map(const Input& input, const Split::Tensor& split, Shape shape, int rows, int channels,
              Source& to) const {
     if (!plan_.split.parts) return tensors_.map(input, shape, rows, channels, to);
+    if (!split.view.data) return tensors_.map_floats(input, shape, rows, channels, to);
     shape.heads *= plan_.split.parts;
     shape.channels = split.view.strides.row;
     return tensors_.map({split.view.data, split.view.strides}, shape, rows, channels, to);
@@ -191,6 +207,10 @@ class Call {
       std::swap(to.owned_value, to.streamed_value);
     }
     return to;
+  }
+
+  Gradient grad_bias(const Launch& launch) const {
+    return {tensors_.destination(params_.grad_bias), launch.bias_sums, Dropout(params_).gain};
   }
 
   SumsShape bias_shape() const {
@@ -221,6 +241,14 @@ class Call {
     return to.scoring.bias_is_staged ? tensors_.map_bias(queries, to.bias) : Status{};
   }
 
+  /// A kernel may take fewer arguments than it is given.
+  template <class... Arguments>
+  Status start(const Kernel& kernel, int blocks, const Arguments&... arguments) const {
+    void* pointers[] = {const_cast<Arguments*>(&arguments)...};
+    return as_status(launch_function(kernel.function(problem_.dtype), blocks, kernel.threads,
+                                     kernel.code.shared_bytes, params_, pointers));
+  }
+
   /// Zeroes `counter` first, if given.
   template <class Arguments>
   Status run(const Launch& launch, Arguments& arguments, int* counter) const {
@@ -231,15 +259,24 @@ class Call {
                               arguments.scoring.masks.flags};
       FUSED_MHA_TRY(make_schedule(params_, plan_.survey, schedule, counter));
     }
-    void* pointer = &arguments;
-    return as_status(launch_function(kernel.function(problem_.dtype), launch.blocks, kernel.threads,
-                                     kernel.code.shared_bytes, params_, &pointer));
+    if (kernel.method == Method::kTiles) return start(kernel, launch.blocks, arguments);
+    if (kernel.method == Method::kShort) {
+      return start(kernel, launch.blocks, arguments, launch.steps,
+                   few_keys::BackwardExtras{params_.sinks, params_.grad_lse, RowLayout(params_),
+                                            tensors_.destination(params_.grad_q, tensors_.q),
+                                            launch.bias_sums});
+    }
+    if (launch.gather.pieces > 0) {
+      const sparse::Gather pieces = sparse::for_pieces(launch.gather, problem_);
+      FUSED_MHA_TRY(start(kernel, pieces.grid.blocks, arguments, pieces));
+    }
+    return start(kernel, launch.blocks, arguments, launch.gather);
   }
 
   const Tensors tensors_;
   Params params_;
   const Problem& problem_;
-  Plan plan_;
+  Plan& plan_;
   DeviceScope scope_;
 };
 
@@ -248,7 +285,8 @@ bool has_no_items(const Problem& problem) { return problem.outer == 0 || problem
 }  // namespace
 
 size_t workspace_bytes(const Params& params, Direction direction) {
-  return Call(params).workspace_bytes(direction);
+  Plan plan;
+  return Call(params, plan).workspace_bytes(direction);
 }
 
 size_t workspace_bytes(const Params& params) {
@@ -256,13 +294,20 @@ size_t workspace_bytes(const Params& params) {
                   workspace_bytes(params, Direction::kBackward));
 }
 
+Status run(const Params& params, Direction direction, Plan& plan) {
+  if (has_no_items(params.problem)) return {};
+  if (direction == Direction::kBackward) return Call(params, plan).backward();
+  return params.problem.queries == 0 ? Status{} : Call(params, plan).forward();
+}
+
 Status forward(const Params& params) {
-  const bool writes_nothing = has_no_items(params.problem) || params.problem.queries == 0;
-  return writes_nothing ? Status{} : Call(params).forward();
+  Plan plan;
+  return run(params, Direction::kForward, plan);
 }
 
 Status backward(const Params& params) {
-  return has_no_items(params.problem) ? Status{} : Call(params).backward();
+  Plan plan;
+  return run(params, Direction::kBackward, plan);
 }
 
 }  // namespace fused_mha

@@ -77,13 +77,6 @@ int choose_splits(const Workload& load, int blocks, int most) {
 
 }  // namespace
 
-// At their register counts, a multiprocessor holds about 256 threads.
-int blocks_by_registers(const Kernel& kernel) { return std::max(256 / kernel.threads, 1); }
-
-int resident_blocks(const Kernel& kernel, DeviceFacts device) {
-  return device.multiprocessors * blocks_by_registers(kernel);
-}
-
 // The constants are fitted to an H100 at head size 64.
 double forward_cost(const Params& params, const Kernel& kernel, DeviceFacts device) {
   const Tiling& tiling = kernel.tiling;
@@ -106,6 +99,7 @@ double forward_cost(const Params& params, const Kernel& kernel, DeviceFacts devi
 // The other families multiply at half the speed or less, so there the products are what counts.
 bool should_add_grad_q(const Params& params, const Kernel& kernel) {
   if (kernel.family != 90) return true;
+  if (params.tile_map.is_scattered) return false;
   const Tiling& tiling = kernel.tiling;
   constexpr double kKeysPerChannel = 11, kBytesThatStayInCache = 16 << 20;
   const Problem& problem = params.problem;

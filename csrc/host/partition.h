@@ -6,9 +6,6 @@
 
 namespace fused_mha {
 
-int blocks_by_registers(const Kernel& kernel);
-int resident_blocks(const Kernel& kernel, DeviceFacts device);
-
 /// Ranks sm90 forward kernels of one head size.
 double forward_cost(const Params& params, const Kernel& kernel, DeviceFacts device);
 

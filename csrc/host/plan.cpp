@@ -2,8 +2,11 @@
 
 #include <algorithm>
 
+#include "decode/plan.h"
 #include "host/partition.h"
 #include "host/status.h"
+#include "short/plan.h"
+#include "sparse/plan.h"
 
 namespace fused_mha {
 namespace {
@@ -15,31 +18,32 @@ using cutlass::round_up;
 const Kernel* find_kernel(const Params& params, Pass pass, Variant variant, DeviceFacts device) {
   const Problem& problem = params.problem;
   const int family = family_for(device.arch, problem.dtype, has_workspace(problem, pass));
-  const int shared_bytes = std::min(device.shared_bytes, shared_memory_limit(device.arch));
-  const auto leaves_room_idle = [&](const Kernel& kernel) {
-    return blocks_by_registers(kernel) * kernel.code.shared_bytes > shared_bytes;
+  const auto is_better = [&](const Kernel& later, const Kernel& earlier) {
+    if (family != 90) return earlier.blocks * earlier.code.shared_bytes > shared_bytes_of(device);
+    const auto area = [](const Kernel& kernel) {
+      return kernel.tiling.rows * kernel.tiling.columns;
+    };
+    if (params.tile_map.is_scattered) return area(later) < area(earlier);
+    if (later.blocks > 1) return false;
+    return pass == Pass::kOut &&
+           forward_cost(params, later, device) < forward_cost(params, earlier, device);
   };
   const Kernel* best = nullptr;
   for (const Kernel& kernel : kernel_table()) {
     const Tiling& tiling = kernel.tiling;
-    if (kernel.family != family || !kernel.serves(pass) || tiling.variant != variant ||
-        tiling.is_split == family_takes(family, problem.dtype) ||
-        kernel.code.shared_bytes > shared_bytes || tiling.head_size < problem.head_size ||
-        tiling.value_size < problem.value_size) {
+    if (kernel.method != Method::kTiles || kernel.family != family || !kernel.serves(pass) ||
+        tiling.variant != variant || !fits(kernel, problem, device)) {
       continue;
     }
     if (best && tiling.head_size != best->tiling.head_size) break;
-    if (!best || leaves_room_idle(*best) ||
-        (family == 90 && pass == Pass::kOut &&
-         forward_cost(params, kernel, device) < forward_cost(params, *best, device))) {
-      best = &kernel;
-    }
+    if (!best || is_better(kernel, *best)) best = &kernel;
   }
   return best;
 }
 
 /// A narrow variant is taken unless its head size is larger.
 const Kernel* find_kernel(const Params& params, Pass pass, DeviceFacts device) {
+  if (gathers(params)) return sparse::find_kernel(params, pass);
   const Variant variant = variant_for(params, pass);
   const Kernel* const narrow = find_kernel(params, pass, variant, device);
   const Kernel* const any = find_kernel(params, pass, Variant::kAny, device);
@@ -48,6 +52,7 @@ const Kernel* find_kernel(const Params& params, Pass pass, DeviceFacts device) {
 
 std::vector<Pass> choose_passes(const Params& params, Direction direction, DeviceFacts device) {
   if (direction == Direction::kForward) return {Pass::kOut};
+  if (gathers(params)) return {Pass::kDq, Pass::kDkDv};
   const Kernel* const single = find_kernel(params, Pass::kDqDkDv, device);
   const Kernel* const pair = find_kernel(params, Pass::kDkDv, device);
   const bool sums_rows = needs_row_sums(params);
@@ -77,12 +82,32 @@ class Planner {
     if (!kernel)
       return unsupported("no kernel for SM " + std::to_string(device_.arch) + " fits this GPU");
     Launch& launch = plan_.launches.emplace_back(Launch{kernel, pass});
+    if (kernel->method == Method::kGather) return cut_entries(launch);
     const int items = pass == Pass::kDbias ? cut_bias_pass(launch) : cut(launch);
     launch.blocks =
         kernel->is_persistent() ? std::min(items, resident_blocks(*kernel, device_)) : items;
     launch.counts = has_workspace(problem_, pass) && items > launch.blocks &&
                     (is_banded(problem_) || depends_on_data(params_));
     return {};
+  }
+
+  void add_short_launch(const Kernel& kernel) {
+    Launch& launch = plan_.launches.emplace_back(Launch{&kernel, kernel.tiling.pass});
+    few_keys::cut(params_, device_, launch);
+    if (launch.pass == Pass::kOut) return;
+    add_key_sums(launch);
+    if (!params_.grad_bias.data) return;
+    const int units = static_cast<int>(own_sizes(problem_, params_.grad_bias.strides)[kHead]);
+    launch.bias_sums =
+        reserve_sums(launch.blocks / units, units, sequences_.queries.size, kernel.tiling.columns);
+  }
+
+  void add_decode_launch(const Kernel& kernel) {
+    Launch& launch = plan_.launches.emplace_back(Launch{&kernel, Pass::kOut});
+    decode::Decode& decode = launch.decode = decode::make_decode(params_, kernel, device_);
+    launch.blocks = decode.teams * static_cast<int>(problem_.kv_heads);
+    decode.handovers = reserve<decode::Handover>(launch.blocks);
+    decode.partials = reserve<float>(size_t{2} * launch.blocks * decode.partial_rows * decode.line);
   }
 
   void add_counters() {
@@ -94,11 +119,16 @@ class Planner {
 
   void add_survey() {
     Survey& survey = plan_.survey;
+    if (gathers(params_)) return;
     if (params_.mask.data) {
-      survey.mask = reserve_cells(params_.mask.strides);
-      survey.bitmaps = reserve<uint32_t>(survey.mask.count() * 2 * kBitmapWords);
+      survey.mask = reserve_cells(own_sizes(problem_, params_.mask.strides));
+      if (params_.tile_map.cells) survey.both = reserve_cells(map_sizes(params_));
+      survey.bitmaps =
+          reserve<uint32_t>(static_cast<size_t>(surveyed_bitmaps(params_)) * 2 * kBitmapWords);
     }
-    if (surveys_bias(params_)) survey.bias = reserve_cells(params_.bias.strides);
+    if (plan_.launches.front().kernel->method != Method::kTiles) return;  // The rest is for lists.
+    if (surveys_bias(params_))
+      survey.bias = reserve_cells(own_sizes(problem_, params_.bias.strides));
     if (params_.q_segment_ids.data) {
       survey.q_segments = reserve_ranges(params_.q_segment_ids, sequences_.queries);
       survey.kv_segments = reserve_ranges(params_.kv_segment_ids, sequences_.keys);
@@ -109,10 +139,7 @@ class Planner {
     const Side& side = sequences_.queries;
     const int items = side.is_packed() ? 1 : side.items;
     const int queries = slotted_rows(side);
-    const auto reserve_gradient = [&](int splits, int64_t heads, int64_t rows, int channels) {
-      return reserve_sums(splits, items * static_cast<int>(heads), static_cast<int>(rows),
-                          channels);
-    };
+    const int units = items * static_cast<int>(problem_.heads);
 
     RowStatistics& statistics = plan_.statistics;
     statistics.padded_rows = padded_rows(Owner::kQueries);
@@ -120,19 +147,12 @@ class Planner {
       const Tiling& tiling = launch.kernel->tiling;
       const int splits = launch.partition.splits;
       if (launch.pass == Pass::kDqDkDv) {
-        plan_.grad_q = reserve_gradient(1, problem_.heads, queries, tiling.head_size);
+        plan_.grad_q = reserve_sums(1, units, queries, tiling.head_size);
         plan_.grad_q.atomic = launch.kernel->family != 90;
       }
-      if (splits == 1) continue;
-      if (tiling.pass == Pass::kDq)
-        plan_.grad_q = reserve_gradient(splits, problem_.heads, queries, tiling.head_size);
-      if (tiling.makes_grad_k()) {
-        plan_.grad_k = reserve_gradient(splits, problem_.kv_heads, problem_.keys, tiling.head_size);
-      }
-      if (tiling.makes_grad_v()) {
-        plan_.grad_v =
-            reserve_gradient(splits, problem_.kv_heads, problem_.keys, tiling.value_size);
-      }
+      if (splits > 1 && tiling.pass == Pass::kDq)
+        plan_.grad_q = reserve_sums(splits, units, queries, tiling.head_size);
+      add_key_sums(launch);
     }
     const int64_t rows = items * problem_.heads * statistics.padded_rows;
     statistics.lse_log2 = reserve<float>(rows);
@@ -140,7 +160,7 @@ class Planner {
     const auto takes_bias = [](const Launch& launch) {
       return takes(launch.kernel->tiling.variant, Variant::kBias);
     };
-    if (std::any_of(plan_.launches.begin(), plan_.launches.end(), takes_bias))
+    if (gathers(params_) || std::any_of(plan_.launches.begin(), plan_.launches.end(), takes_bias))
       statistics.exact_lse = reserve<float2>(rows);
 
     Launch& first = plan_.launches.front();
@@ -156,7 +176,8 @@ class Planner {
     if (!plan_.launches.front().kernel->tiling.is_split) return;
     Split& split = plan_.split;
     split.parts = split_parts(problem_.dtype);
-    split.q = reserve_parts(Owner::kQueries, problem_.head_size);
+    if (direction == Direction::kBackward || plan_.launches.front().kernel->family != 90)
+      split.q = reserve_parts(Owner::kQueries, problem_.head_size);
     split.k = reserve_parts(Owner::kKeys, problem_.head_size);
     split.v = reserve_parts(Owner::kKeys, problem_.value_size);
     if (direction == Direction::kBackward)
@@ -232,8 +253,20 @@ class Planner {
     return sums;
   }
 
-  Cells reserve_cells(const ScoreStrides& strides) {
-    const PerDimension sizes = own_sizes(problem_, strides);
+  /// Items are never packed where there are splits.
+  void add_key_sums(const Launch& launch) {
+    const Tiling& tiling = launch.kernel->tiling;
+    const auto sums = [&](int channels) {
+      return reserve_sums(launch.partition.splits,
+                          sequences_.keys.items * static_cast<int>(problem_.kv_heads),
+                          sequences_.keys.size, channels);
+    };
+    if (launch.partition.splits == 1) return;
+    if (tiling.makes_grad_k()) plan_.grad_k = sums(tiling.head_size);
+    if (tiling.makes_grad_v()) plan_.grad_v = sums(tiling.value_size);
+  }
+
+  Cells reserve_cells(const PerDimension& sizes) {
     Cells cells;
     for (int d = 0; d < kDimensions; ++d)
       cells.sizes[d] = ceil_div(static_cast<int>(sizes[d]), d < kQuery ? 1 : kCell);
@@ -250,14 +283,12 @@ class Planner {
     bool by_item = is_ragged(params_) || params_.q_segment_ids.item_stride ||
                    params_.kv_segment_ids.item_stride;
     bool by_head = false;
-    const auto note = [&](const ScoreStrides& strides) {
-      const PerDimension sizes = own_sizes(problem_, strides);
+    const auto note = [&](const PerDimension& sizes) {
       by_item |= sizes[kOuter] * sizes[kBatch] > 1;
       by_head |= sizes[kHead] > 1;
     };
-    if (has_tile_map(params_))
-      note(params_.mask.data ? params_.mask.strides : params_.tile_map.strides);
-    if (surveys_bias(params_)) note(params_.bias.strides);
+    if (has_tile_map(params_)) note(map_sizes(params_));
+    if (surveys_bias(params_)) note(own_sizes(problem_, params_.bias.strides));
 
     Lists lists;
     const Side& streamed = tiling.owner() == Owner::kKeys ? sequences_.queries : sequences_.keys;
@@ -268,6 +299,18 @@ class Planner {
     lists.item_stride = by_item ? per_item : 0;
     lists.data = reserve<int>(per_item * (by_item ? partition.groups : 1));
     return lists;
+  }
+
+  Status cut_entries(Launch& launch) {
+    launch.gather = sparse::make_gather(params_, launch.pass);
+    launch.blocks = launch.gather.grid.blocks;
+    sparse::Gather& gather = launch.gather;
+    const int64_t units = sequences_.queries.items * problem_.heads;
+    gather.partials = reserve<float>((units * gather.pieces << gather.lane_bits) *
+                                     sparse::floats_per_lane(launch.kernel->tiling));
+    if (launch.pass == Pass::kDq) gather.by_query = reserve<float4>(units * problem_.queries);
+    if (launch.pass == Pass::kDkDv) gather.by_query = plan_.launches.front().gather.by_query;
+    return {};
   }
 
   /// These return the number of work items.
@@ -306,8 +349,20 @@ class Planner {
 
 Status make_plan(const Params& params, Direction direction, DeviceFacts device, Plan& plan) {
   FUSED_MHA_TRY(check_call(params, direction, device.arch));
-  plan = {};
+  plan = {device.arch};
   Planner planner(params, device, plan);
+  if (const Kernel* kernel = few_keys::find_kernel(params, direction, device)) {
+    planner.add_short_launch(*kernel);
+    planner.add_survey();
+    return {};
+  }
+  if (is_paged(params) || (direction == Direction::kForward && decode::has_few_queries(params))) {
+    if (const Kernel* kernel = decode::find_kernel(params, device)) {
+      planner.add_decode_launch(*kernel);
+      return {};
+    }
+    if (is_paged(params)) return unsupported("no kernel for pages fits this GPU");
+  }
   for (const Pass pass : choose_passes(params, direction, device))
     FUSED_MHA_TRY(planner.add_launch(pass));
   if (direction == Direction::kBackward) {

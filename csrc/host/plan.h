@@ -5,8 +5,11 @@
 #include <vector>
 
 #include "core/survey.h"
+#include "decode/arguments.h"
 #include "host/checks.h"
 #include "host/kernel.h"
+#include "short/arguments.h"
+#include "sparse/arguments.h"
 
 namespace fused_mha {
 
@@ -15,6 +18,25 @@ struct DeviceFacts {
   int multiprocessors;
   int shared_bytes = INT_MAX;  ///< Per block. The limit of `arch` applies as well.
 };
+
+inline int shared_bytes_of(DeviceFacts device) {
+  return std::min(device.shared_bytes, shared_memory_limit(device.arch));
+}
+
+/// Whether a kernel takes the problem's dtype and head sizes, and the GPU has room for it.
+inline bool fits(const Kernel& kernel, const Problem& problem, DeviceFacts device) {
+  const Tiling& tiling = kernel.tiling;
+  return tiling.is_split != family_takes(kernel.family, problem.dtype) &&
+         kernel.code.shared_bytes <= shared_bytes_of(device) &&
+         tiling.head_size >= problem.head_size && tiling.value_size >= problem.value_size;
+}
+
+inline int resident_blocks(const Kernel& kernel, DeviceFacts device) {
+  constexpr int kDriverBytes = 1024;  // For each block.
+  const int by_memory =
+      (shared_bytes_of(device) + kDriverBytes) / (kernel.code.shared_bytes + kDriverBytes);
+  return device.multiprocessors * std::min(kernel.blocks, by_memory);
+}
 
 struct Launch {
   const Kernel* kernel;
@@ -27,13 +49,18 @@ struct Launch {
   bool makes_delta = false;
   RowSums row_sums;
 
-  // Only for `Pass::kDbias`.
-  BiasPartition bias_partition;
+  BiasPartition bias_partition;  ///< Only for `Pass::kDbias`.
   PartialSums bias_sums;
+
+  // Each for its `Method`.
+  sparse::Gather gather;
+  few_keys::Steps steps;
+  decode::Decode decode;
 };
 
 /// Addresses lie in the call's workspace, and tell what exists even while that is null.
 struct Plan {
+  int arch = 0;
   std::vector<Launch> launches;
   int* counters = nullptr;  ///< One per launch.
   Survey survey;

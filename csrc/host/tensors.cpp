@@ -10,9 +10,12 @@ namespace {
 Params normalised(Params params) {
   params.bias.is_float32 |= params.problem.dtype == DType::kFloat32;
   if (!is_packed(params)) return params;
-  for (Strides* strides : {&params.q.strides, &params.k.strides, &params.v.strides,
-                           &params.out.strides, &params.grad_out.strides, &params.grad_q.strides,
-                           &params.grad_k.strides, &params.grad_v.strides}) {
+  for (Input* input : {&params.k, &params.v}) {
+    if (!is_paged(params)) input->strides.outer = input->strides.batch = 0;
+  }
+  for (Strides* strides :
+       {&params.q.strides, &params.out.strides, &params.grad_out.strides, &params.grad_q.strides,
+        &params.grad_k.strides, &params.grad_v.strides}) {
     strides->outer = strides->batch = 0;
   }
   return params;
@@ -65,6 +68,9 @@ Status Tensors::check(Direction direction) const {
   FUSED_MHA_TRY(check_input("q", params.q, q));
   FUSED_MHA_TRY(check_input("k", params.k, k));
   FUSED_MHA_TRY(check_input("v", params.v, v));
+  if (is_paged(params) && params.pages.count > 1 &&
+      (params.k.strides.batch | params.v.strides.batch) * bytes % kRunBytes != 0)
+    return unsupported("pages must be aligned to 16 bytes");
   FUSED_MHA_TRY(check_pointer("out", params.out.data, bytes));
   if (params.bias.data) FUSED_MHA_TRY(check_pointer("bias", params.bias.data, bias_bytes()));
   if (params.mask.data)
@@ -113,14 +119,10 @@ Status Tensors::map(const Input& view, Shape shape, int, int, portable::Source& 
 }
 
 Status Tensors::map_bias(int queries, sm90::TensorMap& to) const {
-  // A float is two 16-bit elements to TMA.
-  const int64_t halves = bias_bytes() / 2;
-  const ScoreStrides& s = params.bias.strides;
-  const Input view{params.bias.data,
-                   {s.outer * halves, s.batch * halves, s.query * halves, s.head * halves}};
-  const Problem& problem = params.problem;
-  return map(view, {problem.queries, problem.heads, problem.keys * halves}, queries,
-             sm90::kPanelChannels, to);
+  const Input view{params.bias.data, as_rows(params.bias.strides)};
+  const Shape shape{params.problem.queries, params.problem.heads, params.problem.keys};
+  return params.bias.is_float32 ? map_floats(view, shape, queries, sm90::kPanelChannels, to)
+                                : map(view, shape, queries, sm90::kPanelChannels, to);
 }
 
 }  // namespace fused_mha

@@ -28,6 +28,14 @@ class Tensors {
   /// A kernel loads `rows x channels` at a time.
   Status map(const Input& view, Shape shape, int rows, int channels, sm90::TensorMap& to) const;
   Status map(const Input& view, Shape shape, int rows, int channels, portable::Source& to) const;
+  /// To TMA a float is two 16-bit elements.
+  template <class Source>
+  Status map_floats(const Input& view, Shape shape, int rows, int channels, Source& to) const {
+    const Strides& s = view.strides;
+    shape.channels *= 2;
+    return map({view.data, {2 * s.outer, 2 * s.batch, 2 * s.row, 2 * s.head}}, shape, rows,
+               channels, to);
+  }
   Status map_bias(int queries, sm90::TensorMap& to) const;
   Status map_bias(int, portable::Source&) const { return {}; }
 

@@ -68,7 +68,19 @@ class Transfer {
     }
   }
 
-  /// Takes the same arguments.
+  /// For a tile that is seldom whole, of rows that are a whole number of runs. Needs cp.async.
+  template <class Tile>
+  CUTLASS_DEVICE void start_partial(const Rows<Element>& from, Tile& to) {
+    const Element* source = own_start(from, 0);
+    const int rows = own_channel() < from.channels ? from.count - own_row() : 0;
+    unroll<kPasses>([&](int pass) {
+      copy_run_async_if(pass * kPassRows < rows, source,
+                        to.at(own_row() + pass * kPassRows, own_channel()));
+      source += kPassRows * from.stride;
+    });
+  }
+
+  /// Takes the same arguments as `start`.
   template <class Tile>
   CUTLASS_DEVICE void finish(const Rows<Element>& from, int channel, Tile& to, int column = 0) {
     if constexpr (!Arch::kAsyncLoads) {

@@ -16,6 +16,8 @@ struct Tiling : fused_mha::Tiling {
   /// Pipeline depths: of Q or K and of dO or V, for the owned side and for the streamed side.
   int owned_stages, owned_value_stages, streamed_stages, streamed_value_stages;
   int bias_stages = 0;
+  int blocks =
+      1;  ///< On a multiprocessor. Several have one warpgroup each, with a walk of its own.
 
   /// A tile of O must look like one of K.
   constexpr bool can_make_delta() const {
@@ -23,15 +25,25 @@ struct Tiling : fused_mha::Tiling {
   }
 
   Kernel describe(const char* name, int family, Code code) const {
-    return {name, family,          *this,           (rows / kGroupRows + 1) * kGroupThreads,
-            code, bias_stages > 0, can_make_delta()};
+    return {name,
+            family,
+            *this,
+            (rows / kGroupRows + 1) * kGroupThreads,
+            code,
+            bias_stages > 0,
+            can_make_delta(),
+            Method::kTiles,
+            blocks};
   }
 };
 
 /// The most channels in a TMA box: one 128-byte swizzle span of 16-bit elements.
 inline constexpr int kPanelChannels = 64;
 
-constexpr int panel_channels(int channels) { return std::min(channels, kPanelChannels); }
+constexpr int panel_channels(int channels) { return channels <= 32 ? 32 : kPanelChannels; }
+constexpr int stored_channels(int channels) {
+  return cutlass::round_up(channels, panel_channels(channels));
+}
 
 /// An input as TMA sees it: `(channel, row, head, batch, outer)`.
 ///

@@ -256,7 +256,7 @@ struct Backward : BackwardLoads<Element, kTiling> {
         };
         // These orders of the products are the ones that fit the registers.
         if constexpr (kAddsGradQ) {
-          [[maybe_unused]] Accumulator<kPanelChannels> grad_q_part;
+          [[maybe_unused]] typename GradQ::Part grad_q_part;
           grad_q.share(rounded_grad_scores, follows_a_step);
           start_grad_v();
           if constexpr (follows_a_step) grad_q.start(owned.tile(), grad_q_part);
@@ -307,7 +307,8 @@ struct Backward : BackwardLoads<Element, kTiling> {
         restore_channels<kOwner>(grad_v, split, ChannelFactors::kValue, work, 0);
       }
       const auto store = [&](auto& gradient, const Gradient& to) {
-        store_gradient<Element>(to, scheduler, work, warp * kWarpRows, 0, gradient);
+        auto&& stored = storable(gradient);
+        store_gradient<Element>(to, scheduler, work, warp * kWarpRows, 0, stored);
       };
       if (!kAddsGradQ && !has_steps) give_back_owned();
       if constexpr (kAddsGradQ) {

@@ -18,6 +18,7 @@ struct BackwardLoads {
   static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns;
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
   static constexpr int kGroups = kRows / kGroupRows, kWarps = kGroups * kGroupWarps;
+  static constexpr int kBlocks = kTiling.blocks;
   static constexpr Owner kOwner = kTiling.owner();
   static constexpr bool kOwnsKeys = kOwner == Owner::kKeys;
   static constexpr int kTileQueries = kOwnsKeys ? kColumns : kRows;

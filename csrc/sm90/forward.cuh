@@ -22,7 +22,7 @@ struct Forward {
 
   static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns;
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
-  static constexpr int kGroups = kRows / kGroupRows;
+  static constexpr int kGroups = kRows / kGroupRows, kBlocks = kTiling.blocks;
   static constexpr Variant kVariant = kTiling.variant;
 
   static constexpr bool kIsSplit = kTiling.is_split;
@@ -35,7 +35,8 @@ struct Forward {
   using Scored = ScoreTile<Element, Owner::kQueries, kColumns, kVariant>;
 
   struct Shared {
-    Tile<Element, kRows, kHeadSize> q[kTiling.owned_stages];
+    std::conditional_t<kIsSplit, UnsplitTile<kRows, kHeadSize>, Tile<Element, kRows, kHeadSize>>
+        q[kTiling.owned_stages];
     Tile<Element, kColumns, kHeadSize> k[kTiling.streamed_stages];
     Tile<Element, kColumns, kValueSize> v[kTiling.streamed_value_stages];
     typename Bias::Tiles bias;
@@ -113,6 +114,7 @@ struct Forward {
     [[maybe_unused]] Operand<Element, kColumns> rounded;
     [[maybe_unused]] SplitProduct<kColumns, kSplitChunk> split_values;
     [[maybe_unused]] PerRow<float> query_factors;
+    [[maybe_unused]] const bool scales_channels = kIsSplit && *arguments.split.scales_channels;
     Accumulator<kValueSize> output;
     cute::clear(output);
     OnlineSoftmax softmax;
@@ -146,13 +148,18 @@ struct Forward {
       const Work& work = shared.queue[count - 1];
       if constexpr (kIsSplit)
         restore_channels<Owner::kQueries>(output, arguments.split, ChannelFactors::kValue, work, 0);
-      store_output<Element>(arguments.out, work, warp * kWarpRows, output, factor);
+      auto&& stored = storable(output);
+      store_output<Element>(arguments.out, work, warp * kWarpRows, stored, factor);
     };
     const auto step = [&](auto is_first) __attribute__((always_inline)) {
       Accumulator<kColumns> scores;
       k.wait();
       turns.wait();
-      start_scores<Start::kFromZero>(q.tile(), group, k.tile(), scores);
+      if constexpr (kIsSplit) {
+        start_scores<Start::kFromZero>(q.tile().result, group, k.tile(), scores);
+      } else {
+        start_scores<Start::kFromZero>(q.tile(), group, k.tile(), scores);
+      }
       start_values();
       turns.pass();
 
@@ -198,8 +205,14 @@ struct Forward {
       if (!work.exists()) break;
       walk = work.walk;
       full = full_span(scale, work.visibility, work.first_row + group * kGroupRows, kGroupRows);
-      if constexpr (kIsSplit)
-        query_factors = owned_factors(arguments.split.owned, work, warp * kWarpRows);
+      if constexpr (kIsSplit) {
+        const float* const scales =
+            arguments.split.channels.of(work.item, work.column_head, ChannelFactors::kK);
+        query_factors = q.tile().split(warp, scales_channels ? scales : nullptr,
+                                       arguments.split.channels.pitch);
+        if constexpr (kGroups == 1)
+          cutlass::arch::NamedBarrier::sync(kGroupThreads, 0u);  // In place of a turn.
+      }
       step(std::true_type{});
       while (!walk.done()) step(std::false_type{});
     }

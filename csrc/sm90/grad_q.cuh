@@ -23,21 +23,23 @@ template <class Element, const Tiling& kTiling>
 class GradQAdder {
   static constexpr int kGroups = 2;
   static constexpr bool kHalvesQueries = kTiling.columns > kPanelChannels;
+  static constexpr int kPartChannels = std::min(kTiling.head_size, kPanelChannels);
   static_assert(kTiling.rows == kGroups * kGroupRows &&
-                kTiling.columns * kTiling.head_size == kGroups * kGroupRows * kPanelChannels);
+                kTiling.columns * stored_channels(kTiling.head_size) ==
+                    kGroups * kGroupRows * kPanelChannels);
 
   /// What a parcel may name in place of a dS buffer.
   static constexpr int kNoBuffer = -1, kClosed = -2;
 
   struct alignas(16) Parcel {
-    float staged[kGroupWarps][PartialSums::kBlockFloats];
+    float staged[kGroupWarps][kWarpRows * kPartChannels];
     float* targets[kGroupWarps];  ///< Null for a warp with nothing to add.
     int buffer;
     cutlass::arch::ClusterBarrier packed, delivered;
   };
 
  public:
-  using Part = Accumulator<kPanelChannels>;
+  using Part = Accumulator<kPartChannels>;
 
   using Buffers = Tile<Element, kTiling.rows, kTiling.columns>[2];
 

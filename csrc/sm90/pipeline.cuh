@@ -228,11 +228,15 @@ class Turns<1> {
 /// first, a thread of each warp has a role: `produce`, `find`, and in some kernels two that
 /// `assist`.
 template <class Block>
-__global__ void __launch_bounds__((Block::kGroups + 1) * kGroupThreads, 1)
+__global__ void __launch_bounds__((Block::kGroups + 1) * kGroupThreads, Block::kBlocks)
     specialised_kernel(const __grid_constant__ typename Block::Arguments arguments) {
   // The first warpgroup hands its registers to the consumers, unless a lone one has all it can use.
-  constexpr int kStartRegisters = 512 / (Block::kGroups + 1) / 8 * 8;
-  constexpr int kConsumerRegisters = Block::kGroups == 4 ? 112 : Block::kGroups == 3 ? 160 : 240;
+  constexpr bool kHandsOver = Block::kGroups * Block::kBlocks > 1;
+  constexpr int kStartRegisters = 512 / Block::kBlocks / (Block::kGroups + 1) / 8 * 8;
+  constexpr int kConsumerRegisters = Block::kGroups == 4 ? 112
+                                     : Block::kGroups == 3
+                                         ? 160
+                                         : std::min(2 * kStartRegisters - 24, 240);
   [[maybe_unused]] constexpr int kProducerRegisters =
       kStartRegisters - Block::kGroups * (kConsumerRegisters - kStartRegisters);
 
@@ -249,7 +253,7 @@ __global__ void __launch_bounds__((Block::kGroups + 1) * kGroupThreads, 1)
 
   const int warp = cutlass::canonical_warp_idx_sync();
   if (warp < kGroupWarps) {
-    if constexpr (Block::kGroups > 1) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    if constexpr (kHandsOver) cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
     // With an election for each of three roles, ptxas spills.
     if (warp >= 2) {
       if constexpr (Block::kHasAssistants) {
@@ -259,7 +263,7 @@ __global__ void __launch_bounds__((Block::kGroups + 1) * kGroupThreads, 1)
       warp == 0 ? Block::produce(arguments, shared) : Block::find(arguments, shared);
     }
   } else {
-    if constexpr (Block::kGroups > 1) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
+    if constexpr (kHandsOver) cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     Block::consume(arguments, shared, warp - kGroupWarps);
   }
 }

@@ -4,13 +4,16 @@
 #include <cute/tensor.hpp>
 
 #include "core/runs.cuh"
+#include "core/store.cuh"
 #include "sm90/arguments.h"
 
 namespace fused_mha::sm90 {
 
-/// `kRows x kChannels`, stored as panels of up to 64 channels, as TMA writes and wgmma reads them.
-template <class Element, int kRows, int kChannels>
+/// `kRows x kUsed`, stored as panels of up to 64 channels, as TMA writes and wgmma reads them.
+/// The last panel is filled up with zeros, which products leave out.
+template <class Element, int kRows, int kUsed>
 struct alignas(1024) Tile {
+  static constexpr int kDepth = kUsed, kChannels = stored_channels(kUsed);
   static constexpr int kPanel = panel_channels(kChannels), kPanels = kChannels / kPanel, kParts = 1;
   static constexpr bool kIsNarrow = kPanel < kPanelChannels;
 
@@ -54,9 +57,10 @@ struct alignas(1024) Tile {
 };
 
 /// The dot product of one row of two tiles, by the quad that holds that row.
-template <class Element, int kRows, int kChannels>
-CUTLASS_DEVICE float dot_rows(Tile<Element, kRows, kChannels>& a,
-                              Tile<Element, kRows, kChannels>& b, unsigned row) {
+template <class Element, int kRows, int kUsed>
+CUTLASS_DEVICE float dot_rows(Tile<Element, kRows, kUsed>& a, Tile<Element, kRows, kUsed>& b,
+                              unsigned row) {
+  constexpr int kChannels = stored_channels(kUsed);
   // Both have one swizzle, so any order of runs will do. This one has no bank conflicts.
   constexpr unsigned kRowRuns = panel_channels(kChannels) * sizeof(Element) / kRunBytes;
   float sum = 0;
@@ -74,8 +78,9 @@ CUTLASS_DEVICE float dot_rows(Tile<Element, kRows, kChannels>& a,
 enum class Start { kFromZero, kFromAccumulator };
 
 /// `accumulator (+)= a . b^T`, both given as (row, depth), within `start_products`. `a` may be an
-/// `Operand` that has passed `fence_operand`.
-template <Start kStart, class A, class B, class Fragment>
+/// `Operand` that has passed `fence_operand`. It stops at any `kDepth`, and at the accumulator's
+/// width.
+template <Start kStart, int kDepth = 0, class A, class B, class Fragment>
 CUTLASS_DEVICE void issue_product(A&& a, B&& b, Fragment& accumulator) {
   using namespace cute;
   using Element = typename remove_cvref_t<B>::value_type;
@@ -86,10 +91,16 @@ CUTLASS_DEVICE void issue_product(A&& a, B&& b, Fragment& accumulator) {
   constexpr GMMA::Major kMajorB = major(decltype(b.layout()){});
 
   const auto issue = [&](auto mma, auto&& fragment_a) {
-    auto fragment_b = mma.get_slice(_0{}).partition_fragment_B(b);
+    // A descriptor is the same for any number of rows from the first on.
+    using Whole = Shape<Int<kGroupRows>, decltype(size<0>(b)), _16>;
+    auto fragment_b =
+        make_tiled_mma(
+            GMMA::ss_op_selector<Element, Element, float, Whole, GMMA::Major::K, kMajorB>())
+            .get_slice(_0{})
+            .partition_fragment_B(b);
     mma.accumulate_ = kStart == Start::kFromZero ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
     CUTLASS_PRAGMA_UNROLL
-    for (int k = 0; k < size<2>(fragment_b); ++k) {
+    for (int k = 0; k < (kDepth ? kDepth / 16 : int(size<2>(fragment_b))); ++k) {
       gemm(mma, fragment_a(_, _, k), fragment_b(_, _, k), accumulator);
       mma.accumulate_ = GMMA::ScaleOut::One;
     }
@@ -122,10 +133,10 @@ CUTLASS_DEVICE void start_products(Fragment& accumulator, Issue issue) {
   cute::warpgroup_commit_batch();
 }
 
-template <Start kStart, class A, class B, class Fragment>
+template <Start kStart, int kDepth = 0, class A, class B, class Fragment>
 CUTLASS_DEVICE void start_product(A&& a, B&& b, Fragment& accumulator) {
   if constexpr (cute::is_rmem<cute::remove_cvref_t<A>>::value) fence_operand(a);
-  start_products(accumulator, [&] { issue_product<kStart>(a, b, accumulator); });
+  start_products(accumulator, [&] { issue_product<kStart, kDepth>(a, b, accumulator); });
 }
 
 /// Waits until only the latest `kRunning` products run. `results` are those of the others.
@@ -133,6 +144,20 @@ template <int kRunning, class... Fragments>
 CUTLASS_DEVICE void finish_products(Fragments&... results) {
   cute::warpgroup_wait<kRunning>();
   (cute::warpgroup_fence_operand(results), ...);
+}
+
+/// The same values with zeros after them, up to a width that the stores take.
+template <class Fragment>
+CUTLASS_DEVICE decltype(auto) storable(Fragment& fragment) {
+  constexpr int kColumns = kColumnsOf<Fragment>;
+  if constexpr (kColumns % kStoreColumns == 0) {
+    return fragment;
+  } else {
+    Accumulator<cutlass::round_up(kColumns, kStoreColumns)> wide;
+    unroll<kColumnsOf<decltype(wide)> / 2>(
+        [&](int i) { wide(i) = i < kColumns / 2 ? fragment(i) : 0; });
+    return wide;
+  }
 }
 
 /// Where this lane points `stmatrix` for 16 x 16 block `k` of its warp's rows.

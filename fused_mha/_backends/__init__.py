@@ -5,16 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .. import _torch
-from .._problem import Gradients, Operands, Options, Results, Upstream
-from . import cuda, pytorch
-
-
-def _refuse(rule: str, values: Tensor, is_bad: Tensor) -> None:
-    if values.is_cuda:
-        _torch.assert_on_device(~is_bad.any(), rule)
-    elif is_bad.any():
-        raise ValueError(f"{rule}, got {int(values[is_bad][0])}")
+from .._arguments import refuse_values
+from .._problem import Gradients, Operands, Options, Results, Upstream, key_count
+from . import cuda, pages, pytorch
 
 
 def _check_indices(operands: Operands, on_gpu: bool) -> None:
@@ -23,30 +16,43 @@ def _check_indices(operands: Operands, on_gpu: bool) -> None:
     def is_due(indices: Tensor) -> bool:
         return indices.is_cuda == on_gpu and not indices.is_meta
 
-    for rows, lengths, offsets, lengths_name, offsets_name in (
-        (operands.q, operands.q_lengths, operands.q_offsets, "q_lengths", "cu_seqlens_q"),
-        (operands.k, operands.kv_lengths, operands.kv_offsets, "kv_lengths", "cu_seqlens_k"),
+    for size, lengths, offsets, lengths_name, offsets_name in (
+        (operands.q.shape[-3], operands.q_lengths, operands.q_offsets, "q_lengths", "cu_seqlens_q"),
+        (
+            key_count(operands),
+            operands.kv_lengths,
+            operands.kv_offsets,
+            "kv_lengths",
+            "cu_seqlens_k",
+        ),
     ):
-        size = rows.shape[-3]
         if lengths is not None and is_due(lengths):
-            _refuse(
+            refuse_values(
                 f"{lengths_name} must be in [0, {size}]", lengths, (lengths < 0) | (lengths > size)
             )
         if offsets is not None and is_due(offsets):
             is_bad = torch.cat([offsets[:1] != 0, offsets.diff() < 0]) | (offsets > size)
-            _refuse(f"{offsets_name} must rise from 0 to at most {size}", offsets, is_bad)
+            refuse_values(f"{offsets_name} must rise from 0 to at most {size}", offsets, is_bad)
+    if operands.page_table is not None and is_due(operands.page_table):
+        table, count = operands.page_table, len(operands.k)
+        is_bad = ((table < 0) | (table >= count)) & pages.is_used(operands)
+        refuse_values(f"page_table must be in [0, {count}) up to each length", table, is_bad)
 
 
-def forward(operands: Operands, options: Options) -> Results:
+def forward(operands: Operands, options: Options, observe: cuda.Observer = None) -> Results:
     _check_indices(operands, on_gpu=False)
-    if results := cuda.forward(operands, options):
+    if results := cuda.forward(operands, options, observe):
         return results
     _check_indices(operands, on_gpu=True)  # The kernels do that themselves.
-    return pytorch.forward(operands, options)
+    return pytorch.forward(pages.flatten(operands), options)
 
 
 def backward(
-    upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool]
+    upstream: Upstream,
+    operands: Operands,
+    options: Options,
+    wanted: Sequence[bool],
+    observe: cuda.Observer = None,
 ) -> Gradients:
     arguments = upstream, operands, options, wanted
-    return cuda.backward(*arguments) or pytorch.backward(*arguments)
+    return cuda.backward(*arguments, observe) or pytorch.backward(*arguments)

@@ -1,17 +1,19 @@
 """Turns operands into the addresses and strides of the C++ `Params`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from .._problem import Operands, Options, without_repeats
+from .._problem import ENTRY_LISTS, SCATTERED_TILES, Operands, Options, key_count, without_repeats
 from . import layout
+from .entries import Entries, entry_shape
 from .plan import _C, Gpu, c_problem
 
 # A bias with unaligned rows is copied only if so many heads and items share it: an estimate.
 _USES_THAT_REPAY_A_COPY = 4
+_FEW_KEYS = 64  # Their kernels read a bias as it is.
 
 
 class Call:
@@ -21,7 +23,12 @@ class Call:
 
     Attributes:
         copies: The names of the tensors that the kernels could not address as they were.
+        results: What the kernels write, for those who made it to note.
+        workspace_bytes: Likewise.
     """
+
+    results: Sequence[Tensor | None] = ()
+    workspace_bytes = 0
 
     def __init__(self, operands: Operands, options: Options, gpu: Gpu, *others: Tensor) -> None:
         """`others` are further tensors that are laid out like `q`."""
@@ -31,9 +38,9 @@ class Call:
         self._afterwards: list[Callable[[], object]] = []
         self.copies: list[str] = []
         self._has_lengths = operands.q_lengths is not None or operands.kv_lengths is not None
-        self._split = 0
+        self._mask_kind, self._split = options.mask_kind, 0
         if len(self._batch) > 1:
-            over_scores = (operands.bias, operands.mask, operands.mask_cells)
+            over_scores = (operands.bias, operands.mask, operands.mask_table)
             self._split = layout.choose_split(
                 (q, operands.k, operands.v, *others),
                 [self._spread(t) for t in over_scores if t is not None],
@@ -86,9 +93,13 @@ class Call:
     def _bias(self, bias: Tensor) -> layout.Address:
         own = without_repeats(bias)
         if min(own.shape[-2:]) > 1 and not layout.has_aligned_rows(own):
-            q, k = self._operands.q, self._operands.k
-            uses = math.prod(q.shape[:-1]) * k.shape[-3] / max(own.numel(), 1)
-            if own.stride(-1) != 1 or (self._gpu.arch == 90 and uses >= _USES_THAT_REPAY_A_COPY):
+            uses = (
+                math.prod(self._operands.q.shape[:-1])
+                * key_count(self._operands)
+                / max(own.numel(), 1)
+            )
+            is_staged = self._gpu.arch == 90 and own.shape[-1] > _FEW_KEYS
+            if own.stride(-1) != 1 or (is_staged and uses >= _USES_THAT_REPAY_A_COPY):
                 bias = self._note_copy("bias", layout.addressable_like(own).copy_(own))
         return self._over_scores("bias", bias)
 
@@ -113,18 +124,48 @@ class Call:
         ):
             if (values := getattr(operands, name)) is not None:
                 getattr(params, f"set_{name}")(*self._per_item(values, dtype))
+        if (table := operands.page_table) is not None:
+            table = table.to(operands.q.device, non_blocking=True)
+            table = table if table.stride(1) == 1 else table.contiguous()
+            pages, size = operands.k.shape[:2]
+            params.set_pages(
+                self.pointer(table), table.dtype == torch.int64, table.stride(0), size, pages
+            )
         if (bias := operands.bias) is not None:
             params.set_bias(self._bias(bias), bias.dtype == torch.float32)
         if (mask := operands.mask) is not None:
             params.set_mask(self._over_scores("mask", mask), mask.itemsize)
-        if operands.mask_cells is not None and operands.mask_bitmaps is not None:
-            bitmaps = self.pointer(operands.mask_bitmaps.contiguous())
-            params.set_tile_map(self._over_scores("mask", operands.mask_cells), bitmaps)
+        if operands.mask_table is not None and operands.mask_details is not None:
+            self._set_prepared_mask(operands.mask_table, operands.mask_details)
         if (seed := operands.seed) is not None:
             items_each = math.prod(self._batch[seed.dim() - 1 :]) if seed.dim() > 1 else 0
             params.set_seeds(self.pointer(seed.contiguous()), items_each)
 
+    def _set_prepared_mask(self, table: Tensor, details: Tensor) -> None:
+        address = self._over_scores("mask", table if table.stride(-1) == 1 else table.contiguous())
+        pointer = self.pointer(details.contiguous())
+        if self._mask_kind == ENTRY_LISTS:
+            self.params.set_entry_lists(address, pointer, details.shape[1])
+        else:
+            is_scattered = self._mask_kind == SCATTERED_TILES
+            self.params.set_tile_map(address, pointer, len(details), is_scattered)
+
+    def _ask_for_entry_gradients(self, gradient: Tensor) -> None:
+        *leading, entries = entry_shape(self._operands)
+        shape = layout.mergeable_shape((*leading, 1, entries), self._batch, self._split)
+        parts = gradient.new_zeros(shape, dtype=torch.float32)
+        self.params.set_grad_entry_bias(self._over_scores("", parts))
+        operands = self._operands
+
+        def add_up() -> None:
+            by_entry = parts.sum_to_size(*leading, 1, entries)
+            gradient.copy_(Entries(operands).sum_to(by_entry, gradient.shape))
+
+        self._afterwards.append(add_up)
+
     def _ask_for_bias_gradient(self, gradient: Tensor) -> None:
+        if self._mask_kind == ENTRY_LISTS:
+            return self._ask_for_entry_gradients(gradient)
         target = gradient
         shape = layout.mergeable_shape(gradient.shape, self._batch, self._split)
         if not layout.address(self._spread(gradient), self._split):

@@ -1,7 +1,7 @@
 """Runs the kernels: allocates with PyTorch, and passes addresses, the device and the stream on."""
 
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any
 
@@ -22,6 +22,9 @@ from .._problem import (
 )
 from .call import Call
 from .plan import _C, NO_FLOAT64, NO_KERNELS, Gpu, c_dtype, direction, gpu_of
+
+Observer = Callable[[Call], None] | None
+"""Is shown a call that the kernels have run."""
 
 
 @cache
@@ -55,10 +58,38 @@ def device_obstacle(tensor: Tensor, arch: int) -> str | None:
     return _missing_code(tensor.get_device(), arch, tensor.dtype)
 
 
+def pack_csr(
+    offsets: Tensor,
+    columns: Tensor,
+    count: int,
+    queries: int,
+    keys: int,
+    cells: Tensor,
+    bitmaps: Tensor,
+) -> bool:
+    """See `csrc/sparse/pack.h`. False if there is no kernel for the device."""
+    device = cells.get_device()
+    if not cells.is_cuda or _missing_code(device, 0, torch.float16):
+        return False
+    _C.pack_csr(
+        offsets.data_ptr(),
+        columns.data_ptr(),
+        columns.dtype == torch.int64,
+        *columns.shape,
+        (count, queries, keys),
+        cells.data_ptr(),
+        bitmaps.data_ptr(),
+        device,
+        _torch.current_stream(device),
+    )
+    return True
+
+
 def forward_call(operands: Operands, options: Options, gpu: Gpu) -> tuple[Call, Results]:
     operands = unpack(operands, options)
     results = out, lse, residual = empty_results(operands)
     call = Call(operands, options, gpu)
+    call.results = results
     inputs = call.input("q", operands.q), call.input("k", operands.k), call.input("v", operands.v)
     call.params.set_tensors(
         *inputs, call.output("out", out), call.pointer(lse), call.pointer(residual)
@@ -82,6 +113,7 @@ def backward_call(
     operands = unpack(operands, options)
 
     call = Call(operands, options, gpu, upstream.grad_out, upstream.out)
+    call.results = gradients
     inputs = call.input("q", operands.q), call.input("k", operands.k), call.input("v", operands.v)
     lse, residual, grad_lse = (
         call.pointer(t if t is None else t.contiguous())
@@ -99,7 +131,7 @@ def backward_call(
     )
 
 
-def _run(call: Call, q: Tensor, gpu: Gpu, backward: bool) -> bool:
+def _run(call: Call, q: Tensor, gpu: Gpu, backward: bool, observe: Observer) -> bool:
     size = call.params.workspace_bytes_if_built(direction(backward), gpu.multiprocessors)
     if size is None:
         return False
@@ -107,23 +139,30 @@ def _run(call: Call, q: Tensor, gpu: Gpu, backward: bool) -> bool:
     run = call.params.backward if backward else call.params.forward
     run(workspace, size, _torch.current_stream(q.get_device()))
     call.finish()
+    if observe:
+        call.workspace_bytes = size
+        observe(call)
     return True
 
 
-def forward(operands: Operands, options: Options) -> Results | None:
+def forward(operands: Operands, options: Options, observe: Observer) -> Results | None:
     """None if the kernels do not take the problem."""
     if device_obstacle(operands.q, options.arch):
         return None
     gpu = gpu_of(operands.q.get_device(), options.arch)
     call, results = forward_call(operands, options, gpu)
-    return results if _run(call, operands.q, gpu, backward=False) else None
+    return results if _run(call, operands.q, gpu, False, observe) else None
 
 
 def backward(
-    upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool]
+    upstream: Upstream,
+    operands: Operands,
+    options: Options,
+    wanted: Sequence[bool],
+    observe: Observer,
 ) -> Gradients | None:
     if device_obstacle(operands.q, options.arch):
         return None
     gpu = gpu_of(operands.q.get_device(), options.arch)
     call, gradients = backward_call(upstream, operands, options, wanted, gpu)
-    return gradients if _run(call, operands.q, gpu, backward=True) else None
+    return gradients if _run(call, operands.q, gpu, True, observe) else None

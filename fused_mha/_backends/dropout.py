@@ -4,6 +4,7 @@ They are those of `csrc/core/dropout.h`. The words are int32 and wrap around.
 """
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -45,11 +46,13 @@ class Dropout:
         self._last_dropped = _WORDS // 2 - 1 - threshold
         self.gain = 1 / (1 - probability) if threshold else 1.0
 
-    def dropped(self, item: Tensor, queries: Tensor, keys: Tensor) -> Tensor:
-        """`queries` is a column of indices and `keys` a row. `item` broadcasts like the queries."""
-        item, queries, keys = item.int(), queries.int(), keys.int()
-        start = _mix(_mix(self._low + item) ^ self._high) + self._head * _SECOND_FACTOR
-        salt = _mix(_mix(self._high + item) + self._low) + self._head * _FIRST_FACTOR
+    def dropped(self, select: Callable[[Tensor], Tensor], *indices: Tensor) -> Tensor:
+        """For the scores that `select` takes. `indices` are the items, queries and keys of all."""
+        low, high, head, item, queries, keys = (
+            select(t).int() for t in (self._low, self._high, self._head, *indices)
+        )
+        start = _mix(_mix(low + item) ^ high) + head * _SECOND_FACTOR
+        salt = _mix(_mix(high + item) + low) + head * _FIRST_FACTOR
 
         def side(index: Tensor, step: int, factor: int) -> tuple[Tensor, Tensor]:
             rank = index // 16 * 8 + index % 8

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._problem import Operands, Options
+from .._problem import Operands, Options, key_count
 
 _C: Any = None
 """The compiled module, which an install without kernels lacks."""
@@ -62,7 +62,8 @@ def c_problem(operands: Operands, options: Options, arch: int, split: int) -> An
     q, offsets = operands.q, operands.q_offsets
     items = None if offsets is None else len(offsets) - 1
     deterministic = torch.are_deterministic_algorithms_enabled()
-    return _problem(q.shape, operands.v.shape, items, q.dtype, options, arch, split, deterministic)
+    v_shape = key_count(operands), *operands.v.shape[-2:]
+    return _problem(q.shape, v_shape, items, q.dtype, options, arch, split, deterministic)
 
 
 @lru_cache(maxsize=4096)

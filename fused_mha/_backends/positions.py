@@ -2,8 +2,8 @@
 
 import bisect
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -18,9 +18,13 @@ _DEVICE_CHUNK_SCORES = 2**26
 _MIN_CHUNK_ROWS = 64
 
 
-class Chunk(NamedTuple):
-    rows: slice
-    columns: slice
+def chunk_elements(device: torch.device) -> int:
+    return _CPU_CHUNK_SCORES if device.type == "cpu" else _DEVICE_CHUNK_SCORES
+
+
+class Chunk:
+    def __init__(self, rows: slice, columns: slice) -> None:
+        self.rows, self.columns = rows, columns
 
     def within(self, tensor: Any) -> tuple[slice, slice]:
         """The chunk's index into the last two dimensions of a tensor that may broadcast them."""
@@ -30,6 +34,10 @@ class Chunk(NamedTuple):
 
     def of(self, tensor: Tensor) -> Tensor:
         return tensor[(..., *self.within(tensor))]
+
+    def sum_to(self, values: Tensor, shape: Sequence[int]) -> Tensor:
+        """What `values` add to the gradient of a tensor of `shape`. It may need more sums."""
+        return values
 
 
 class Positions:
@@ -101,8 +109,7 @@ class Positions:
         return (0, max(keys - queries, 0)) if operands.q_lengths is None else (-queries, keys)
 
     def _rows_per_chunk(self, keys: int, is_banded: bool) -> int:
-        budget = _CPU_CHUNK_SCORES if self._device.type == "cpu" else _DEVICE_CHUNK_SCORES
-        budget //= max(math.prod(self._batch) * self._heads, 1)
+        budget = chunk_elements(self._device) // max(math.prod(self._batch) * self._heads, 1)
         rows = budget // max(keys, 1)
         if is_banded:  # A chunk computes a square of hidden scores at each edge.
             rows = min(rows, math.isqrt(budget) // 4)

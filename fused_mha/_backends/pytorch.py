@@ -14,6 +14,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._problem import (
+    ENTRY_LISTS,
     Gradients,
     Operands,
     Options,
@@ -25,6 +26,7 @@ from .._problem import (
     slots,
     unpack,
 )
+from .entries import EntryScores
 from .positions import Chunk
 from .scores import Scores
 
@@ -56,17 +58,21 @@ class _Sum:
         return self._total.to(dtype)
 
 
+def _scores(operands: Operands, options: Options) -> Scores:
+    return (EntryScores if options.mask_kind == ENTRY_LISTS else Scores)(operands, options)
+
+
 def forward(operands: Operands, options: Options) -> Results:
     with _torch.without_autocast():
         operands = unpack(operands, options)
-        scores = Scores(operands, options)
+        scores = _scores(operands, options)
         layouts = empty_results(operands._replace(q=meta_like(operands.q)))
         out, lse, residual = _Sum(layouts.out), _Sum(layouts.lse), _Sum(layouts.lse)
         has_residual = layouts.lse_residual is not None
-        for chunk in scores.positions.chunks():
+        for chunk in scores.chunks():
             softmax = scores.softmax(chunk, scores.of_products(chunk))
             weights = scores.drop(chunk, softmax.weights)
-            values = scores.weigh(weights, scores.v[..., chunk.columns, :])
+            values = scores.weigh(chunk, weights, scores.v)
             values = (values * (scores.gain / softmax.total)).masked_fill(softmax.is_empty, 0)
             out.add_rows(_ALL, values, chunk.rows)
             lse.add(softmax.lse().squeeze(-1), chunk.rows)
@@ -84,7 +90,7 @@ def backward(
 ) -> Gradients:
     """Recomputes the softmax: a large bias would round a saved log-sum-exp too coarsely."""
     with _torch.without_autocast():
-        scores = Scores(unpack(operands, options), options)
+        scores = _scores(unpack(operands, options), options)
         tensors = {
             name: tensor
             for name, tensor, is_wanted in zip(Operands._fields, operands, wanted, strict=False)
@@ -95,7 +101,7 @@ def backward(
         for name, (holder, channels) in zip("qkv", slots(operands, options), strict=True):
             if total := sums.get("qkv"[holder]):
                 targets[name] = partial(total.add_rows, channels)
-        for chunk in scores.positions.chunks():
+        for chunk in scores.chunks():
             _add_gradients(scores, chunk, upstream, targets)
         gradients = {name: sums[name].total(tensor.dtype) for name, tensor in tensors.items()}
         return tuple(gradients.get(name) for name in Operands._fields[: len(wanted)])
@@ -104,38 +110,38 @@ def backward(
 def _add_gradients(
     scores: Scores, chunk: Chunk, upstream: Upstream, add: dict[str, Callable[..., None]]
 ) -> None:
-    rows, columns = chunk
+    rows, columns = chunk.rows, chunk.columns
     options = scores.options
     capped = scores.of_products(chunk)
     softmax = scores.softmax(chunk, capped)
-    probabilities = softmax.weights / softmax.total
+    probabilities = softmax.weights / scores.spread(softmax.total)
     grad_out = scores.heads_first(upstream.grad_out[..., rows, :, :])
     grad_out = grad_out.masked_fill(softmax.is_empty, 0) * scores.gain
     if "v" in add:
         grad_v = scores.gather(scores.drop(chunk, probabilities), grad_out)
         add["v"](grad_v, columns)
 
-    grad_probabilities = scores.drop(chunk, scores.weigh(grad_out, scores.v[..., columns, :].mT))
-    delta = (probabilities * grad_probabilities).sum(-1, keepdim=True)
+    grad_probabilities = scores.drop(chunk, scores.pair(chunk, grad_out, scores.v))
+    delta = scores.row_sum(probabilities * grad_probabilities)
     if upstream.grad_lse is not None:
         delta = delta - upstream.grad_lse[..., rows, None].masked_fill(softmax.is_empty, 0)
-    grad_scores = probabilities * (grad_probabilities - delta)
+    grad_scores = probabilities * (grad_probabilities - scores.spread(delta))
 
     if "sinks" in add:
         add["sinks"](-(softmax.sink_weight / softmax.total * delta).sum((-1, -2)))
     if "alibi_slopes" in add:
-        by_row = -(grad_scores * scores.distance(chunk).abs()).sum(-1)
+        by_row = -scores.row_sum(grad_scores * scores.distance(chunk).abs()).squeeze(-1)
         slopes, items = scores.operands.alibi_slopes, scores.slope_items(chunk)
         if slopes is None or items is None:
             add["alibi_slopes"](by_row.sum(-1))
         else:
             add["alibi_slopes"](by_row.new_zeros(slopes.shape).index_add(0, items, by_row.mT))
-    if "bias" in add:
-        add["bias"](grad_scores, *chunk.within(scores.operands.bias))
+    if "bias" in add and (bias := scores.operands.bias) is not None:
+        add["bias"](chunk.sum_to(grad_scores, bias.shape), *chunk.within(bias))
     if options.softcap:
         grad_scores = grad_scores * (1 - (capped / options.softcap).square())
     if "q" in add:
-        grad_q = scores.weigh(grad_scores, scores.k[..., columns, :]) * options.scale
+        grad_q = scores.weigh(chunk, grad_scores, scores.k) * options.scale
         grad_q = grad_q.masked_fill(softmax.is_empty, 0)
         add["q"](grad_q, rows)
     if "k" in add:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .. import _tile_map, _torch
-from .._problem import OPEN, Operands, Options, accumulator_dtype
+from .._problem import ENTRY_LISTS, OPEN, Operands, Options, accumulator_dtype
 from .dropout import Dropout
 from .positions import Chunk, Positions
 
@@ -68,18 +68,45 @@ class Scores:
         rows = tensor.shape[-2] * self._heads // max(self._kv_heads, 1)
         return tensor.reshape(*self._batch, self._kv_heads, rows, tensor.shape[-1])
 
-    def weigh(self, per_head: Tensor, per_kv_head: Tensor) -> Tensor:
+    def _multiply(self, per_head: Tensor, per_kv_head: Tensor) -> Tensor:
         """Each query head's matrix times its key head's."""
         product = exact_product(self._by_group(per_head), per_kv_head)
         return product.reshape(*per_head.shape[:-1], per_kv_head.shape[-1])
 
+    # These seven are all that knows that a chunk's scores form a matrix.
+
+    def chunks(self) -> Iterator[Chunk]:
+        return self.positions.chunks()
+
+    def pair(self, chunk: Chunk, rows: Tensor, keys: Tensor) -> Tensor:
+        """`rows . keys^T`, of the chunk's rows and all keys."""
+        return self._multiply(rows, keys[..., chunk.columns, :].mT)
+
+    def weigh(self, chunk: Chunk, weights: Tensor, keys: Tensor) -> Tensor:
+        """`weights . keys`"""
+        return self._multiply(weights, keys[..., chunk.columns, :])
+
     def gather(self, weights: Tensor, rows: Tensor) -> Tensor:
         """`weights^T . rows`, summed over the query heads of each key head."""
+        if self._heads > self._kv_heads and self.operands.q.dtype == torch.float32:
+            # One long sum would round more than the inputs do.
+            return exact_product(weights.mT, rows).unflatten(-3, (self._kv_heads, -1)).sum(-3)
         return exact_product(self._by_group(weights).mT, self._by_group(rows))
+
+    def row_sum(self, values: Tensor) -> Tensor:
+        return values.sum(-1, keepdim=True)
+
+    def row_max(self, values: Tensor) -> Tensor:
+        if values.shape[-1] == 0:
+            return values.new_full((*values.shape[:-1], 1), -math.inf)
+        return values.amax(-1, keepdim=True)
+
+    def spread(self, per_row: Tensor) -> Tensor:
+        return per_row
 
     def _padding_rows(self, chunk: Chunk) -> Tensor | None:
         is_padding = self.positions.is_padding_query
-        return None if is_padding is None else chunk.of(is_padding)
+        return None if is_padding is None else is_padding[..., chunk.rows, :]
 
     def scaled_queries(self, chunk: Chunk) -> Tensor:
         queries = self.heads_first(self.operands.q[..., chunk.rows, :, :]) * self.options.scale
@@ -88,7 +115,7 @@ class Scores:
 
     def of_products(self, chunk: Chunk) -> Tensor:
         """The scores after scale and softcap."""
-        scores = self.weigh(self.scaled_queries(chunk), self.k[..., chunk.columns, :].mT)
+        scores = self.pair(chunk, self.scaled_queries(chunk), self.k)
         softcap = self.options.softcap
         return softcap * torch.tanh(scores / softcap) if softcap else scores
 
@@ -112,17 +139,18 @@ class Scores:
         if operands.mask is not None:
             yield chunk.of(operands.mask) == 0
         if operands.q_segment_ids is not None and operands.kv_segment_ids is not None:
-            ids = operands.q_segment_ids[..., None, chunk.rows, None]
-            yield ids != operands.kv_segment_ids[..., None, None, chunk.columns]
-        if operands.mask_cells is not None and operands.mask_bitmaps is not None:
+            ids = chunk.of(operands.q_segment_ids[..., None, :, None])
+            yield ids != chunk.of(operands.kv_segment_ids[..., None, None, :])
+        table, details = operands.mask_table, operands.mask_details
+        if table is not None and details is not None and options.mask_kind != ENTRY_LISTS:
             rows, columns = positions.query[chunk.rows, 0], positions.key[0, chunk.columns]
-            yield ~_tile_map.visible(operands.mask_cells, operands.mask_bitmaps, rows, columns)
+            yield ~_tile_map.visible(table, details, rows, columns)
         if positions.key_item is not None:
             yield chunk.of(positions.item) != chunk.of(positions.key_item)
         if positions.is_padding_key is not None:
             yield chunk.of(positions.is_padding_key)
-        if (is_padding := self._padding_rows(chunk)) is not None:
-            yield is_padding
+        if positions.is_padding_query is not None:
+            yield chunk.of(positions.is_padding_query)
 
     def softmax(self, chunk: Chunk, scores: Tensor) -> Softmax:
         """Takes the scores from `of_products`."""
@@ -131,7 +159,9 @@ class Scores:
             scores = scores + chunk.of(bias)
         if slopes is not None:
             items = self.slope_items(chunk)
-            slopes = slopes[..., None, None] if items is None else slopes[items].mT[..., None]
+            slopes = (
+                chunk.of(slopes[..., None, None]) if items is None else slopes[items].mT[..., None]
+            )
             scores = scores - slopes.to(self.dtype) * self.distance(chunk).abs()
         if hidden := list(self._hidden(chunk)):
             scores = scores.masked_fill(functools.reduce(torch.logical_or, hidden), -math.inf)
@@ -141,13 +171,11 @@ class Scores:
             sink = sinks.to(self.dtype)[..., None, None]
             if (is_padding := self._padding_rows(chunk)) is not None:
                 sink = sink.masked_fill(is_padding, -math.inf)
-        peak = sink.detach().expand(*scores.shape[:-1], 1)
-        if scores.shape[-1] > 0:
-            peak = torch.maximum(peak, scores.detach().amax(-1, keepdim=True))
+        peak = torch.maximum(sink.detach(), self.row_max(scores.detach()))
         is_empty = peak == -math.inf
         peak = peak.masked_fill(is_empty, 0)
-        weights, sink_weight = (scores - peak).exp_(), (sink - peak).exp()
-        total = (weights.sum(-1, keepdim=True) + sink_weight).masked_fill(is_empty, 1)
+        weights, sink_weight = (scores - self.spread(peak)).exp_(), (sink - peak).exp()
+        total = (self.row_sum(weights) + sink_weight).masked_fill(is_empty, 1)
         return Softmax(weights, sink_weight, total, peak, is_empty)
 
     def drop(self, chunk: Chunk, tensor: Tensor) -> Tensor:
@@ -155,4 +183,4 @@ class Scores:
         if self._dropout is None:
             return tensor
         indices = self.positions.item, self.positions.query, self.positions.key
-        return tensor.masked_fill(self._dropout.dropped(*map(chunk.of, indices)), 0)
+        return tensor.masked_fill(self._dropout.dropped(chunk.of, *indices), 0)

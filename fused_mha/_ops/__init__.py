@@ -4,11 +4,11 @@ from typing import Any
 
 from torch import Tensor
 
-from .._backends import dropout
 from .._checks import describe, describe_packed
 from .._interleaved_checks import describe_interleaved
-from .._problem import Operands, Options
-from . import autograd, opaque
+from .._paged_checks import describe_paged
+from .._sparse_checks import describe_sparse
+from .attend import composite, run
 from .public import define
 
 # Exported programs store these schemas: they may only gain keywords with defaults.
@@ -17,44 +17,48 @@ _PACKED_KEYWORDS = (
     "float? softcap=None, Tensor? alibi_slopes=None, Tensor? sinks=None, float dropout_p=0.0, "
     "int arch=0"
 )
-_KEYWORDS = (
-    f"{_PACKED_KEYWORDS}, Tensor? mask=None, Tensor? bias=None, Tensor? q_lengths=None, "
-    "Tensor? kv_lengths=None, Tensor? q_segment_ids=None, Tensor? kv_segment_ids=None, "
-    "Tensor? mask_cells=None, Tensor? mask_bitmaps=None, SymInt[]? mask_shape=None"
+_SCORE_KEYWORDS = (
+    f"{_PACKED_KEYWORDS}, Tensor? bias=None, Tensor? q_lengths=None, Tensor? q_segment_ids=None, "
+    "Tensor? kv_segment_ids=None, Tensor? mask_table=None, Tensor? mask_details=None, "
+    "SymInt[]? mask_shape=None, int mask_kind=0"
 )
+_KEYWORDS = f"{_SCORE_KEYWORDS}, Tensor? kv_lengths=None, Tensor? mask=None"
 
 
-def _run(is_plain: bool, operands: Operands, options: Options) -> tuple[Tensor, Tensor]:
-    # Drawn inside the opaque operator, compile would merge two calls with equal arguments.
-    if options.dropout_p > 0:
-        operands = operands._replace(seed=dropout.draw_seed(operands.q.device))
-    out, lse, _ = (autograd.eager_forward if is_plain else opaque.forward)(operands, options)
-    return out, lse
-
-
-def _attention(is_plain: bool, *qkv: Tensor, **keywords: Any) -> tuple[Tensor, Tensor]:
-    return _run(is_plain, *describe(*qkv, **keywords))
-
-
-def _varlen_attention(is_plain: bool, *tensors: Tensor, **keywords: Any) -> tuple[Tensor, Tensor]:
-    return _run(is_plain, *describe_packed(*tensors, **keywords))
+def _sparse_attention(is_plain: bool, *tensors: Any, **keywords: Any) -> tuple[Tensor, Tensor]:
+    out, lse = run(is_plain, *describe_sparse(*tensors, **keywords))
+    return out.transpose(1, 2), lse
 
 
 def _interleaved_attention(
     is_plain: bool, q: Tensor, kv: Tensor | None, heads: int, **keywords: Any
 ) -> tuple[Tensor, Tensor]:
-    out, lse = _run(is_plain, *describe_interleaved(q, kv, heads, **keywords))
+    out, lse = run(is_plain, *describe_interleaved(q, kv, heads, **keywords))
     return out.transpose(0, 1).flatten(2), lse
 
 
 attention = define(
-    "attention", f"(Tensor q, Tensor k, Tensor v, *, {_KEYWORDS}) -> (Tensor, Tensor)", _attention
+    "attention",
+    f"(Tensor q, Tensor k, Tensor v, *, {_KEYWORDS}) -> (Tensor, Tensor)",
+    composite(describe, *"qkv"),
 )
 varlen_attention = define(
     "varlen_attention",
     "(Tensor q, Tensor k, Tensor v, Tensor cu_seqlens_q, Tensor cu_seqlens_k, "
     f"*, {_PACKED_KEYWORDS}) -> (Tensor, Tensor)",
-    _varlen_attention,
+    composite(describe_packed, *"qkv", "q_offsets", "kv_offsets"),
+)
+paged_attention = define(
+    "paged_attention",
+    "(Tensor q, Tensor k_pages, Tensor v_pages, Tensor page_table, Tensor kv_lengths, "
+    f"Tensor? cu_seqlens_q=None, *, {_SCORE_KEYWORDS}, Tensor? mask=None) -> (Tensor, Tensor)",
+    composite(describe_paged, *"qkv", "page_table", "kv_lengths", "q_offsets"),
+)
+sparse_attention = define(
+    "sparse_attention",
+    "(Tensor query, Tensor key, Tensor value, Tensor? sparse_mask, Tensor? key_padding_mask=None, "
+    f"Tensor? attn_mask=None, *, {_SCORE_KEYWORDS}, Tensor? kv_lengths=None) -> (Tensor, Tensor)",
+    _sparse_attention,
 )
 interleaved_attention = define(
     "interleaved_attention",

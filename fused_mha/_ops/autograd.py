@@ -5,7 +5,7 @@ operator's own derivative, come from differentiating the PyTorch path. `torch.li
 `register_autograd` is not used: it gives zero tangents in silence, and fails under `func.grad`.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from itertools import compress
 from typing import Any
 
@@ -13,11 +13,9 @@ import torch
 from torch import Tensor
 
 from .. import _backends, _torch
-from .._backends import pytorch
+from .._backends import pages, pytorch
 from .._problem import DIFFERENTIABLE, Gradients, Operands, Options, Upstream
 from . import opaque
-
-Forward = Callable[[Operands, Options], Sequence[Any]]
 
 
 def needs_graph(tensors: Iterable[Tensor | None]) -> bool:
@@ -35,13 +33,17 @@ def _spread(values: Iterable[Tensor], places: Sequence[bool]) -> list[Tensor | N
 
 class FusedAttention(_torch.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
-    def forward(ctx: Any, run: Forward, options: Options, *operands: Any) -> Sequence[Any]:
-        out, lse, residual = run(Operands(*operands), options)
+    def forward(ctx: Any, backend: Any, options: Options, *operands: Any) -> Sequence[Any]:
+        """Without a `backend`, this is the operator's autograd kernel."""
+        if backend is None:
+            out, lse, residual = _torch.call_from_function(opaque.FORWARD, *operands, *options)
+        else:
+            out, lse, residual = backend.forward(Operands._make(operands), options)
         ctx.save_for_backward(out, lse, residual, *operands)
         if residual is not None:
             ctx.mark_non_differentiable(residual)
         ctx.set_materialize_grads(False)
-        ctx.options = options
+        ctx.options, ctx.backend = options, backend or _backends
         return out, lse, residual
 
     @staticmethod
@@ -53,7 +55,7 @@ class FusedAttention(_torch.SingleLevelFunction):  # type: ignore[misc]
             grad_out = out.new_zeros(out.shape[-1]).expand_as(out)
         upstream = Upstream(grad_out, grad_lse, out, lse, residual)
         is_plain = not torch.is_grad_enabled() and _torch.is_plain_eager((*upstream, *operands))
-        run = _backends.backward if is_plain else opaque.backward
+        run = ctx.backend.backward if is_plain else opaque.backward
         wanted = list(ctx.needs_input_grad[2 : 2 + DIFFERENTIABLE])
         repeats = ctx.options.packed - 1  # Of one tensor, whose first place gets the gradient.
         wanted[3 - repeats : 3] = [False] * repeats
@@ -85,28 +87,27 @@ class FusedAttentionGradient(_torch.SingleLevelFunction):  # type: ignore[misc]
             return tuple(_spread(pull_back(list(compress(cotangents, wanted))), needed))
 
 
-def eager_forward(operands: Operands, options: Options) -> Sequence[Any]:
+def eager_forward(backend: Any, operands: Operands, options: Options) -> Sequence[Any]:
     if needs_graph(operands[:DIFFERENTIABLE]):
-        return FusedAttention.apply(_backends.forward, options, *operands)
-    return _backends.forward(operands, options)
-
-
-def _redispatch(operands: Operands, options: Options) -> Sequence[Any]:
-    return _torch.call_from_function(opaque.FORWARD, *operands, *options)
+        if operands.page_table is not None:
+            return opaque.forward(operands, options)
+        return FusedAttention.apply(backend, options, *operands)
+    return backend.forward(operands, options)
 
 
 def _forward_kernel(*flat: Any) -> Sequence[Any]:
     operands, options = opaque.forward_arguments(flat)
-    if has_tangent(operands[:DIFFERENTIABLE]):
-        if any(
-            t is not None for t in (operands.q_lengths, operands.kv_lengths, operands.q_offsets)
-        ):
-            # These can be checked only below all transforms.
-            opaque.FORWARD(*(t.detach() if isinstance(t, Tensor) else t for t in flat))
+    is_dual = has_tangent(operands[:DIFFERENTIABLE])
+    if not is_dual and not needs_graph(operands[:DIFFERENTIABLE]):
+        return _torch.call_below_autograd(opaque.FORWARD, *flat)
+    indices = operands.q_lengths, operands.kv_lengths, operands.q_offsets
+    if operands.page_table is not None or (is_dual and any(t is not None for t in indices)):
+        # Indices can be checked only below all transforms.
+        opaque.FORWARD(*(t.detach() if isinstance(t, Tensor) else t for t in flat))
+    operands = pages.flatten(operands)
+    if is_dual:
         return pytorch.forward(operands, options)
-    if needs_graph(operands[:DIFFERENTIABLE]):
-        return _torch.apply_at_this_level(FusedAttention, _redispatch, options, *operands)
-    return _torch.call_below_autograd(opaque.FORWARD, *flat)
+    return _torch.apply_at_this_level(FusedAttention, None, options, *operands)
 
 
 def _backward_kernel(*flat: Any) -> Gradients:

@@ -86,10 +86,11 @@ def _vmap_rule(
         return [None if each[0] is None else torch.stack(each) for each in zip(*calls, strict=True)]
 
     def rule(info: Any, in_dims: Sequence[Any], *flat: Any) -> tuple[Any, Any]:
-        # Packed items have no batch dimension to add to, and bitmaps have none either.
+        # Packed items and pages have no batch dimension to add to, and nor have a mask's details.
         if (
             flat[names.index("q_offsets")] is not None
-            or in_dims[names.index("mask_bitmaps")] is not None
+            or flat[names.index("page_table")] is not None
+            or in_dims[names.index("mask_details")] is not None
         ):
             results = one_by_one(info.batch_size, in_dims, flat)
         else:
@@ -97,7 +98,7 @@ def _vmap_rule(
             for index, (name, tensor) in enumerate(zip(names, flat, strict=False)):
                 if in_dims[index] is not None:
                     arguments[index] = tensor.movedim(in_dims[index], 0)
-                elif tensor is not None and name != "mask_bitmaps":
+                elif tensor is not None and name != "mask_details":
                     arguments[index] = tensor.expand(
                         1 if name in shared else info.batch_size, *tensor.shape
                     )
@@ -108,7 +109,7 @@ def _vmap_rule(
 
 
 # In backward, each slice of a shared bias has a gradient of its own.
-_MASKS = ("mask", "mask_cells")
+_MASKS = ("mask", "mask_table")
 _FORWARD_RULE = _vmap_rule(FORWARD, Operands._fields, (*_MASKS, "bias"))
 _BACKWARD_RULE = _vmap_rule(BACKWARD, Upstream._fields + Operands._fields, _MASKS)
 

@@ -26,6 +26,8 @@ def define(name: str, signature: str, composite: Callable[..., Any]) -> Callable
         tensors = [each for each in (*arguments, *keywords.values()) if isinstance(each, Tensor)]
         if _torch.is_plain_eager(tensors):
             return composite(True, *arguments, **keywords)
+        if any(t.layout == torch.sparse_csr for t in tensors):  # Transforms cannot pass it on.
+            return composite(False, *arguments, **keywords)
         return operator(*arguments, **keywords)
 
     return call

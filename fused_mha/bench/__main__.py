@@ -78,13 +78,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         operation: [e for e in each if e.name not in arguments.skip and (on_gpu or not e.needs_gpu)]
         for operation, each in installed.items()
     }
-    modes = [arguments.mode] if arguments.mode else MODES
+    modes = {
+        case: [arguments.mode] if arguments.mode else MODES[: 1 + case.trains] for case in cases
+    }
     timings = []
-    total = len(modes) * sum(len(entrants[case.operation]) for case in cases)
+    total = sum(len(modes[case]) * len(entrants[case.operation]) for case in cases)
     with tqdm(total=total, unit="timing") as progress:
         for case in cases:
             progress.set_description(case.name)
-            for timing in measure(case, entrants[case.operation], modes, device):
+            for timing in measure(case, entrants[case.operation], modes[case], device):
                 timings.append(timing)
                 progress.update()
 

@@ -27,6 +27,7 @@ class Case:
     softcap: float = 0
     dropout_p: float = 0
     has_bias: bool = False  # `[1, H, Sq, Sk]`, and trained.
+    trains: bool = True
 
     def _shapes(self) -> Sequence[tuple[int, ...]]:
         if self.operation == "attention":
@@ -74,6 +75,12 @@ CASES = (
     parse_case("bert_512", "dense", "64,512,16,64", dtype="float16"),
     parse_case("gemma_d256", "dense", "2,4096,16/8,256", causal=True),
     parse_case("mla_192_128", "dense", "1,4096,64,192/128", causal=True),
+    parse_case("vit_197", "odd", "256,197,12,64"),
+    parse_case("sd15_d40", "odd", "8,4096,8,40", dtype="float16"),
+    parse_case("sdxl_cross_77", "odd", "8,4096/77,10,64", dtype="float16"),
+    parse_case("vae_d512", "odd", "1,16384,1,512", trains=False),
+    parse_case("tabular_20", "odd", "8192,20,6,32"),
+    parse_case("roformer_freq_16bit", "odd", "1602,62,8,64", dtype="float16"),
     parse_case("bert_padded", "mask", "64,512,16,64", pattern="pad"),
     parse_case("bert_padded_dropout", "mask", "64,512,16,64", pattern="pad", dropout_p=0.1),
     parse_case("llama_left_padded", "mask", "8,2048,32/8,128", causal=True, pattern="leftpad"),
@@ -93,6 +100,14 @@ CASES = (
     parse_case("bert_padded_fp32", "fp32", "32,512,12,64", dtype="float32", pattern="pad"),
     parse_case("roformer_time_dropout", "fp32", "124,801,8,64", dtype="float32", dropout_p=0.1),
     parse_case("pair_bias_fp32", "fp32", "256,256,4,32", dtype="float32", has_bias=True),
+    parse_case("csr_half_512", "sparse", "16,512,16,32", dtype="float32", pattern="randomeach:0.5"),
+    parse_case("csr_bigbird_4k", "sparse", "4,4096,12,64", pattern="bigbird"),
+    parse_case("csr_random_5pct", "sparse", "4,4096,12,64", pattern="random:0.05"),
+    parse_case("csr_graph_16k", "sparse", "1,16384,8,64", pattern="random:0.002"),
+    parse_case("decode_b1_32k", "decode", "1,1/32768,32/8,128", trains=False),
+    parse_case("decode_b64_4k", "decode", "64,1/4096,32/8,128", trains=False),
+    parse_case("decode_ragged", "decode", "32,1/8192,32/8,128", pattern="pad", trains=False),
+    parse_case("decode_b8_1k", "decode", "8,1/1024,32/8,128", trains=False),
     *(
         parse_case(
             f"{name}_{operation}", "interleaved", shape, dtype="float16", operation=operation

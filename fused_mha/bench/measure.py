@@ -78,4 +78,4 @@ def _run(
         return None, fault
     if case.dropout_p:
         attend = entrant.prepare(case, device)
-    return median_microseconds(lambda: step(attend), device), None
+    return median_microseconds(lambda: step(attend), device, not entrant.waits), None

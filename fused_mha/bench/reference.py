@@ -51,7 +51,7 @@ class _Attention(Reference):
             scores = case.softcap * torch.tanh(scores / case.softcap)
         if bias:
             scores = scores + bias[0][0, [0, -1]][:, self._rows]
-        hidden = ~pattern.dense(steps.new_tensor([0, case.batch - 1]), self._rows)[:, 0]
+        hidden = ~pattern.dense(steps.new_tensor([0, case.batch - 1]), self._rows)[[0, 1], [0, -1]]
         out = scores.masked_fill(hidden, -torch.inf).softmax(-1).masked_fill(hidden, 0) @ values
         self.expected = (out.detach(), *torch.autograd.grad(out, queries, self.sample(grad_out)))
 

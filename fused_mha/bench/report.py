@@ -57,7 +57,8 @@ def _means(rows: Sequence[Row]) -> dict[str, float]:
 
 
 def table(timings: Sequence[Timing], machine: str) -> str:
-    rows, entrants = _rows(timings), list(dict.fromkeys(t.entrant for t in timings))
+    rows = _rows(timings)
+    entrants = list(dict.fromkeys(t.entrant for t in timings if t.microseconds is not None))
     cells = []
     for row in rows:
         case, mode, ours = row.first.case, row.first.mode, row.times.get(OURS)

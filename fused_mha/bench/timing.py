@@ -13,8 +13,10 @@ _FLUSH_BYTES = 256 * 2**20
 _REST_SECONDS = 0.15
 
 
-def median_microseconds(step: Callable[[], object], device: torch.device) -> float:
-    samples = _gpu_samples(step) if device.type == "cuda" else _host_samples(step)
+def median_microseconds(
+    step: Callable[[], object], device: torch.device, captures: bool = True
+) -> float:
+    samples = _gpu_samples(step, captures) if device.type == "cuda" else _host_samples(step)
     return statistics.median(samples)
 
 
@@ -27,14 +29,15 @@ def _host_samples(step: Callable[[], object]) -> list[float]:
     return samples[_WARM_UPS:]
 
 
-def _gpu_samples(step: Callable[[], object]) -> list[float]:
+def _gpu_samples(step: Callable[[], object], captures: bool) -> list[float]:
     stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         for _ in range(_WARM_UPS):
             step()
-    with torch.cuda.graph(graph, stream=stream):
-        step()
+    if captures:
+        with torch.cuda.graph(graph, stream=stream):
+            step()
 
     flush = torch.zeros(_FLUSH_BYTES // 4, device="cuda")
     events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(_REPLAYS)]
@@ -42,8 +45,10 @@ def _gpu_samples(step: Callable[[], object]) -> list[float]:
     time.sleep(_REST_SECONDS)
     for start, end in events:
         flush.sum()
+        if not captures:  # Or the flush would hide the host's time.
+            torch.cuda.synchronize()
         start.record()
-        graph.replay()
+        (graph.replay if captures else step)()
         end.record()
     torch.cuda.synchronize()
     return [start.elapsed_time(end) * 1e3 for start, end in events]

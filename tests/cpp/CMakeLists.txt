@@ -6,7 +6,7 @@ add_executable(fused_mha_tests
   kernel_test.cpp
   plan_test.cpp
   reference.cpp
-  scheduler_test.cpp
+  scheduler_test.cpp shares_test.cpp
   visibility_test.cpp)
 target_link_libraries(fused_mha_tests PRIVATE fused_mha fused_mha_internals GTest::gtest_main)
 gtest_discover_tests(fused_mha_tests DISCOVERY_MODE PRE_TEST NO_PRETTY_VALUES)

@@ -13,6 +13,8 @@ constexpr int kArchs[] = {50, 53, 61, 70, 72, 75, 80, 86, 87, 89, 90, 100, 120};
 constexpr DType kDTypes[] = {DType::kFloat16, DType::kBFloat16, DType::kFloat32};
 
 constexpr uint32_t kSeed = 0;
+constexpr int32_t kEmptyCell = 0;
+constexpr int64_t kOffset = 0;
 
 Problem problem_of(int length, int head_size, int value_size) {
   Problem problem;
@@ -45,17 +47,28 @@ TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
   for (int arch : kArchs) {
     for (DType dtype : kDTypes) {
       for (auto [head_size, value_size] :
-           {std::pair(32, 5), {1, 64}, {65, 8}, {192, 128}, {8, 256}}) {
-        for (int length : {104, 6144}) {
-          Problem problem = problem_of(length, head_size, value_size);
+           {std::pair(32, 8), {1, 64}, {64, 64}, {72, 8}, {192, 128}, {8, 256}}) {
+        for (auto [queries, keys] : {std::pair(20, 20),
+                                     {40, 40},
+                                     {60, 60},
+                                     {77, 77},
+                                     {104, 104},
+                                     {136, 136},
+                                     {2, 6144},
+                                     {6144, 6144}}) {
+          Problem problem = problem_of(keys, head_size, value_size);
+          problem.queries = queries;
           problem.dtype = dtype;
-          for (int route = 0; route < 15; ++route) {
+          for (int route = 0; route < 24; ++route) {
             problem.deterministic = route % 3 == 2;
             const Direction direction = route % 3 == 0 ? Direction::kForward : Direction::kBackward;
             Params params =
                 route / 3 == 1 || route / 3 == 4 ? with_trained_bias(problem) : Params{problem};
-            params.problem.dropout_p = route / 3 == 2 ? 0.1 : 0;
-            params.problem.softcap = route / 3 >= 3 ? 30 : 0;
+            params.problem.dropout_p = route / 3 == 2 || route / 3 == 7 ? 0.1 : 0;
+            params.problem.softcap = route / 3 == 3 || route / 3 == 4 ? 30 : 0;
+            if (route / 3 == 5)
+              params.tile_map = {&kEmptyCell, {}, &kSeed, 1, /*is_scattered=*/true};
+            if (route / 3 >= 6) params.entry_lists = {&kOffset};
             params.seeds.data = &kSeed;
             for (const Launch& launch : planned(params, direction, arch).launches) {
               const Kernel& kernel = *launch.kernel;

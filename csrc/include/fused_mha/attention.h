@@ -121,12 +121,33 @@ struct TileMap {
   const int32_t* cells = nullptr;
   ScoreStrides strides;
   const uint32_t* bitmaps = nullptr;
+  int64_t bitmap_count = 0;   ///< Required beside a `Mask`. No two cells may then share a bitmap.
+  bool is_scattered = false;  ///< A hint that most cells in use have empty neighbours.
+};
+
+/// A very sparse mask, as lists of the visible scores. None may be listed twice.
+///
+/// Each pattern has `queries + 1` offsets into `keys`, as CSR has. Then follow `keys + 1` offsets
+/// into `queries`, of its transpose, which only backward reads.
+struct EntryLists {
+  const int64_t* offsets = nullptr;
+  ScoreStrides strides;  ///< Of the offsets of a pattern, by `outer`, `batch` and `head`.
+  const int32_t *keys = nullptr, *queries = nullptr;
+  int64_t entries = 0;  ///< Of all patterns.
 };
 
 /// Adjacent integers on the device.
 struct Indices {
   const void* data = nullptr;
   bool is_int64 = false;
+};
+
+/// K and V as a pool of pages: their `batch` strides lead from page to page. Key `j` of an item is
+/// row `j % size` of page `table[item * item_stride + j / size]`.
+struct Pages {
+  Indices table;
+  int64_t item_stride = 0;
+  int64_t size = 0, count = 0;
 };
 
 /// Adjacent values for each item, one per head or per row.
@@ -159,8 +180,12 @@ struct Params {
   /// `outer == 1`, and take the place of batch strides.
   Indices q_offsets, kv_offsets;
 
+  /// Forward only. They need `outer == 1` and `kv_lengths`, and take the place of `kv_offsets`.
+  Pages pages;
+
   Mask mask;
-  TileMap tile_map;  ///< In place of `mask`.
+  TileMap tile_map;
+  EntryLists entry_lists;  ///< In place of `tile_map`.
   PerItem<int64_t> q_segment_ids, kv_segment_ids;
   Bias bias;
   PerItem<float> alibi_slopes, sinks;
@@ -170,6 +195,8 @@ struct Params {
   Output grad_q, grad_k, grad_v;
   const float* grad_lse = nullptr;  ///< Laid out as `lse`.
   BiasGradient grad_bias;
+  /// In its place with `entry_lists`: float32 for each item, head and entry, the last by `key`.
+  BiasGradient grad_entry_bias;
   float* grad_row_bias = nullptr;  ///< Of a bias that is the same for all keys, laid out as `lse`.
   float* grad_sinks = nullptr;     ///< These two are `[item, head]`, contiguous.
   float* grad_alibi_slopes = nullptr;

@@ -1,0 +1,92 @@
+#include "core/launch.h"
+#include "core/require.cuh"
+#include "core/results.cuh"
+#include "core/runs.cuh"
+#include "decode/plan.h"
+
+namespace fused_mha::decode {
+namespace {
+
+constexpr int kWarps = kThreads / 32;
+
+/// A lane's channels of one row, over some of its keys.
+struct Part {
+  Channels values;
+  float peak, sum;
+
+  CUTLASS_DEVICE static Part empty() { return {{}, -INFINITY, 0}; }
+
+  CUTLASS_DEVICE void add(const Part& other) {
+    const float higher = fmaxf(peak, other.peak);
+    const float own = __expf(peak - or_zero(higher)), theirs = __expf(other.peak - or_zero(higher));
+    unroll<kLaneChannels>(
+        [&](int i) { values[i] = fmaf(values[i], own, other.values[i] * theirs); });
+    sum = fmaf(sum, own, other.sum * theirs);
+    peak = higher;
+  }
+};
+
+/// Blocks take the rows of what one block of the first kernel handed over. Warps take parts in
+/// turn.
+template <class Element>
+__global__ void __launch_bounds__(kThreads)
+    merge_kernel(const ForwardArguments<portable::Source> arguments, const Decode decode) {
+  __shared__ Part of_warps[kWarps][32];
+  await_earlier_kernels();
+  if (blockIdx.x + 1 == gridDim.x && blockIdx.y == 0) require_valid(arguments.scheduler.sequences);
+  const Handover handover = decode.handovers[blockIdx.x];
+  if (handover.parts == 0) return;
+  const Work work = ItemWork(arguments.scheduler, handover.item, 1, 1).work;
+  const int warp = threadIdx.x / 32, channels = decode.line - Decode::kLineTail;
+  const int channel = lane_index() * kLaneChannels;
+
+  for (int row = blockIdx.y; row < decode.partial_rows; row += gridDim.y) {
+    int head;
+    const int query = decode.group.divmod(head, handover.first_row + row);
+    if (query >= work.stored_rows) return;
+    head += decode.kv_heads.rem(blockIdx.x) * decode.group.divisor;
+
+    constexpr int kAtOnce =
+        9;  // A round trip serves the 33 teams that an H100 has for 8 key heads.
+    Part total = Part::empty();
+    for (int first = warp; first < handover.parts; first += kAtOnce * kWarps) {
+      Part parts[kAtOnce];
+      unroll<kAtOnce>([&](int i) {
+        const int part = first + i * kWarps;
+        parts[i] = Part::empty();
+        if (part >= handover.parts) return;
+        const float* const line =
+            decode.partial(blockIdx.x + part * decode.kv_heads.divisor, part == 0, row);
+        if (channel < channels) parts[i].values = reinterpret_cast<const Channels&>(line[channel]);
+        parts[i].peak = line[channels];
+        parts[i].sum = line[channels + 1];
+      });
+      unroll<kAtOnce>([&](int i) { total.add(parts[i]); });
+    }
+    __syncthreads();
+    of_warps[warp][lane_index()] = total;
+    __syncthreads();
+    if (warp > 0) continue;
+    unroll<kWarps - 1>([&](int i) { total.add(of_warps[i + 1][lane_index()]); });
+    const float factor =
+        close_row(arguments, work, head, query, total.peak, total.sum, lane_index() == 0);
+    const Destination& to = arguments.out;
+    store_channels(
+        factor == 0 ? Channels{} : total.values, factor, to,
+        row_address<Element>(to.view, work.outer, work.batch, head, work.row_offset + query),
+        channel);
+  }
+}
+
+}  // namespace
+
+cudaError_t merge(const Params& params, const ForwardArguments<portable::Source>& arguments,
+                  const Decode& decode) {
+  constexpr int kRowsAtOnce = 16;
+  return launch(
+      for_dtype(params.problem.dtype, [](auto x) { return &merge_kernel<decltype(x)>; }),
+      dim3(decode.teams * decode.kv_heads.divisor, std::min(decode.partial_rows, kRowsAtOnce)),
+      kThreads, params, arguments, decode);
+}
+
+}  // namespace fused_mha::decode

@@ -1,0 +1,53 @@
+#include "decode/plan.h"
+
+#include "host/features.h"
+
+namespace fused_mha::decode {
+
+bool has_few_queries(const Params& params) {
+  constexpr int kFewQueries = 16, kFewRows = 64;
+  const Problem& problem = params.problem;
+  if (problem.forward_without_workspace || gathers(params)) return false;
+  if (is_packed(params) && problem.packed_queries == 0) return false;
+  const int64_t queries =
+      is_packed(params) ? (problem.packed_queries - 1) / problem.batch + 1 : problem.queries;
+  const int64_t group = problem.heads / problem.kv_heads;
+  if (problem.queries * group > kMaxLength) return false;
+  // The tiled kernels skip what a mask hides, which more queries are likely to repay.
+  return queries <= kFewQueries || (queries * group <= kFewRows && !has_lists(params));
+}
+
+const Kernel* find_kernel(const Params& params, DeviceFacts device) {
+  const bool is_plain = variant_for(params, Pass::kOut) == Variant::kPlain && !has_tile_map(params);
+  for (const Kernel& kernel : kernel_table()) {
+    const bool runs = kernel.family == 50 ||
+                      kernel.family == std::min(family_for(device.arch, DType::kFloat16, true), 80);
+    if (kernel.method == Method::kDecode && runs && fits(kernel, params.problem, device) &&
+        (is_plain || kernel.tiling.variant == Variant::kAny))
+      return &kernel;
+  }
+  return nullptr;
+}
+
+Decode make_decode(const Params& params, const Kernel& kernel, DeviceFacts device) {
+  const Problem& problem = params.problem;
+  const fused_mha::Tiling& tiling = kernel.tiling;
+  const int kv_heads = static_cast<int>(problem.kv_heads),
+            group = static_cast<int>(problem.heads) / kv_heads;
+  const int rows = static_cast<int>(problem.queries) * group;
+  // A share's result should be smaller than the keys that it is made of.
+  const double least_steps = cutlass::ceil_div(2 * std::min(rows, tiling.rows), tiling.columns);
+  const double most_steps = 1.0 * problem.outer * problem.batch *
+                            cutlass::ceil_div(rows, tiling.rows) *
+                            std::ceil(problem.keys / (least_steps * tiling.columns));
+
+  Decode decode{params.mask, params.pages, std::max(static_cast<int>(params.pages.size), 1), group,
+                kv_heads};
+  decode.teams = static_cast<int>(
+      std::clamp<double>(resident_blocks(kernel, device) / kv_heads, 1, most_steps));
+  decode.partial_rows = std::min(rows, tiling.rows);
+  decode.line = cutlass::round_up(static_cast<int>(problem.value_size), 8) + Decode::kLineTail;
+  return decode;
+}
+
+}  // namespace fused_mha::decode
