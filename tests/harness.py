@@ -92,7 +92,7 @@ def peak_bytes(function):
 
 def expected_backend(q, k, v):
     sizes = (*q.shape, *k.shape, *v.shape)
-    fits = min(sizes) > 0 and max(q.shape[-1], v.shape[-1]) <= 256
+    fits = min(sizes) > 0 and max(q.shape[-1], v.shape[-1]) <= 512
     on_kernels = q.is_cuda and q.dtype != torch.float64 and fits
     return kernel_family() if on_kernels else "pytorch"
 

@@ -49,7 +49,7 @@ def test_random_problems(device, has_extras, data):
         pick((8, 2), (3, 3), (20, 1), (6, 2)),
         pick(torch.float16, torch.bfloat16, torch.float32),
     )
-    sizes = pick((64, 64), (128, 128), (20, 7), (192, 128), (256, 256))
+    sizes = pick((64, 64), (128, 128), (20, 7), (192, 128), (256, 256), (288, 256))
     q, k, v = make_qkv(device, dtype, (items,), queries, keys, *heads, *sizes)
     lengths = torch.randint(keys + 1, (items,), dtype=pick(torch.int32, torch.int64), device=device)
     lengths[0] = pick(int(lengths[0]), 0, keys)

@@ -89,7 +89,7 @@ def test_heads_differ_where_a_32_bit_counter_would_wrap(device):
         Dropout(draw_seed(torch.device(device)), 0.5, 2),
         torch.arange(65536).to(device),
     )
-    first, second = dropout.dropped(index[0], index[:16, None], index)
+    first, second = dropout.dropped(torch.clone, index[0], index[:16, None], index)
     assert (first == second).float().mean().item() == pytest.approx(0.5, abs=0.005)
 
 

@@ -55,7 +55,7 @@ def test_deterministic_backward_adds_nothing_out_of_order():
     ("reason", "sizes", "options"),
     [
         ("float64", {"dtype": torch.float64}, {}),
-        ("head sizes up to 256", {"value_size": 264}, {}),
+        ("head sizes up to 512", {"value_size": 520}, {}),
         ("keys is 0", {"keys": 0}, {}),
         ("SM 37", {}, {"arch": 37}),
     ],
@@ -68,8 +68,11 @@ def test_says_why_the_pytorch_path_runs(reason, sizes, options):
 
 @needs_kernels
 @pytest.mark.parametrize("arch", [50, 70, 75, 80, 89, 90])
-@pytest.mark.parametrize("size", [8, 64, 100, 256])
+@pytest.mark.parametrize("size", [8, 64, 100, 256, 512])
 def test_every_option_runs_on_kernels(arch, size, half):
+    if (arch, size) == (50, 512):
+        assert "backward takes the PyTorch path" in explain(*meta_qkv(size=size), arch=arch).reason
+        return
     ids = torch.empty(2, 8192, dtype=torch.int32, device="meta")
     bias, heads = (torch.empty(n, device="meta", requires_grad=True) for n in (8192, 32))
     options = {

@@ -10,7 +10,7 @@ import fused_mha
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
-HEAD_SIZES = [(64, 64), (128, 128), (192, 128), (256, 256)]
+HEAD_SIZES = [(48, 48), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
 each_head_size = pytest.mark.parametrize("sizes", HEAD_SIZES, ids=str)
 each_route = pytest.mark.parametrize("repeatable", [False, True])
 
@@ -83,6 +83,18 @@ def test_blocks_take_many_work_items(sizes, repeatable, options, items, length):
     q, k, v = make_qkv(
         "cuda", torch.float16, (items,), length, length, 8, 8 if items == 1 else 4, *sizes
     )
+    with deterministic(repeatable):
+        check(q, k, v, **options)
+
+
+@each_route
+@pytest.mark.parametrize("sizes", [(512, 512), (257, 64), (40, 300)], ids=str)
+@pytest.mark.parametrize("has_extras", [False, True])
+def test_large_heads(dtype, sizes, repeatable, has_extras):
+    q, k, v = make_qkv("cuda", dtype, (2,), 300, 410, 4, 2, *sizes)
+    options = {"causal": True, "kv_lengths": torch.tensor([410, 333], device="cuda")}
+    if has_extras:
+        options.update(bias=torch.randn(4, 300, 410, device="cuda"), softcap=9.0)
     with deterministic(repeatable):
         check(q, k, v, **options)
 

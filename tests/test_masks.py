@@ -25,9 +25,9 @@ def patchy(shape, device):
     return (torch.rand(shape) < share[..., : shape[-2], : shape[-1]]).to(device)
 
 
-@pytest.fixture(params=[2**24, 2**13], ids=["whole", "pieces"])
+@pytest.fixture(params=[2**12, 2], ids=["whole", "pieces"])
 def chunks(request, monkeypatch):
-    monkeypatch.setattr("fused_mha.masks._CHUNK_SCORES", request.param)
+    monkeypatch.setattr("fused_mha._tile_map.CHUNK_CELLS", request.param)
 
 
 @pytest.mark.usefixtures("chunks")

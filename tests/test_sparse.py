@@ -49,7 +49,7 @@ def test_any_pattern(device, regime, data):
     queries, keys = draw(2, 63, 100, 200), draw(2, 64, 75, 333)
     heads, kv_heads = draw((1, 1), (3, 3), (4, 2), (8, 1))
     dtype = draw(torch.float16, torch.bfloat16, torch.float32)
-    size, value_size = draw((32, 48), (64, 64), (5, 3), (128, 100), (256, 256))
+    size, value_size = draw((32, 48), (64, 64), (5, 3), (128, 100), (256, 256), (512, 300))
     q, k, v = make_qkv(device, dtype, (2,), queries, keys, heads, kv_heads, size, value_size)
     shape = (draw(1, 2), draw(1, heads), queries, keys)
     dense = random_pattern(device, *shape, density=draw(0, 0.003, 0.03, 0.5, 0.99, 1))

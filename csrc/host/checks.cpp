@@ -12,7 +12,7 @@
 namespace fused_mha {
 namespace {
 
-constexpr int kMaxHeadSize = 256;
+constexpr int kMaxHeadSize = 512;
 
 Status check_problem(const Problem& p, int arch) {
   const std::pair<const char*, int64_t> sizes[] = {

@@ -26,6 +26,10 @@ inline double volume(const PerDimension& sizes) {
   return 1.0 * sizes[kOuter] * sizes[kBatch] * sizes[kHead] * sizes[kQuery] * sizes[kKey];
 }
 
+inline bool has_large_heads(const Problem& problem) {
+  return std::max(problem.head_size, problem.value_size) > 256;
+}
+
 /// A larger cap changes no score that float32 could exponentiate.
 inline bool has_softcap(const Problem& problem) {
   return problem.softcap > 0 && problem.softcap < 1e30f;

@@ -45,13 +45,24 @@ class Call {
     const Split& split = plan_.split;
     FUSED_MHA_TRY(map(params_.q, split.q, tensors_.q, tiling.rows, tiling.head_size, to.q));
     FUSED_MHA_TRY(map(params_.k, split.k, tensors_.k, tiling.columns, tiling.head_size, to.k));
-    FUSED_MHA_TRY(map(params_.v, split.v, tensors_.v, tiling.columns, tiling.value_size, to.v));
+    const auto map_values = [&](int first) {
+      const int bytes = element_bytes(problem_.dtype);
+      Input v = params_.v;
+      Output out = params_.out;
+      v.data = static_cast<const char*>(v.data) + first * bytes;
+      out.data = static_cast<char*>(out.data) + first * out.strides.channel * bytes;
+      Shape v_shape = tensors_.v, out_shape = tensors_.out;
+      v_shape.channels = out_shape.channels =
+          std::min<int64_t>(problem_.value_size - first, tiling.value_size);
+      to.out = tensors_.destination(out, out_shape);
+      return map(v, split.v, v_shape, tiling.columns, tiling.value_size, to.v);
+    };
+    FUSED_MHA_TRY(map_values(0));
     to.split = split_factors(Owner::kQueries);
     to.scheduler = Scheduler(params_, launch.partition, counter(0));
     to.scoring = scoring(launch);
     if (to.scoring.bias_is_staged) FUSED_MHA_TRY(tensors_.map_bias(tiling.rows, to.bias));
     to.sinks = params_.sinks;
-    to.out = tensors_.destination(params_.out, tensors_.out);
     to.lse = params_.lse;
     to.lse_residual = params_.lse_residual;
     to.lse_layout = RowLayout(params_);
@@ -63,6 +74,9 @@ class Call {
         return as_status(decode::merge(params_, to, launch.decode));
       }
     }
+    FUSED_MHA_TRY(run(launch, to, counter(0)));
+    if (problem_.value_size <= tiling.value_size) return {};
+    FUSED_MHA_TRY(map_values(tiling.value_size));  // See `value_slices`.
     return run(launch, to, counter(0));
   }
 
@@ -132,16 +146,14 @@ class Call {
     DeviceFacts facts;
     FUSED_MHA_TRY(scope_.enter(params_.device));
     FUSED_MHA_TRY(scope_.facts(problem_.arch, facts));
-    params_.problem.arch = facts.arch;
     return make_plan(params_, direction, facts, plan_);
   }
 
   Status begin(Direction direction) {
-    if (!plan_.launches.empty()) {
-      params_.problem.arch = plan_.arch;
-      return scope_.enter(params_.device);
-    }
-    FUSED_MHA_TRY(plan(direction));
+    const bool is_planned = !plan_.launches.empty();
+    FUSED_MHA_TRY(is_planned ? scope_.enter(params_.device) : plan(direction));
+    params_.problem.arch = plan_.arch;
+    if (is_planned) return {};
     FUSED_MHA_TRY(tensors_.check(direction));
     if (plan_.workspace_bytes > 0 && (!check_pointer("", params_.workspace, kRunBytes).ok() ||
                                       params_.workspace_size < plan_.workspace_bytes)) {

@@ -15,9 +15,9 @@ using cutlass::ceil_div;
 using cutlass::round_up;
 
 /// The cheapest kernel for `pass` among those of the smallest head sizes that fit, or null.
-const Kernel* find_kernel(const Params& params, Pass pass, Variant variant, DeviceFacts device) {
+const Kernel* find_kernel(const Params& params, Pass pass, Variant variant, int family,
+                          DeviceFacts device) {
   const Problem& problem = params.problem;
-  const int family = family_for(device.arch, problem.dtype, has_workspace(problem, pass));
   const auto is_better = [&](const Kernel& later, const Kernel& earlier) {
     if (family != 90) return earlier.blocks * earlier.code.shared_bytes > shared_bytes_of(device);
     const auto area = [](const Kernel& kernel) {
@@ -44,10 +44,17 @@ const Kernel* find_kernel(const Params& params, Pass pass, Variant variant, Devi
 /// A narrow variant is taken unless its head size is larger.
 const Kernel* find_kernel(const Params& params, Pass pass, DeviceFacts device) {
   if (gathers(params)) return sparse::find_kernel(params, pass);
-  const Variant variant = variant_for(params, pass);
-  const Kernel* const narrow = find_kernel(params, pass, variant, device);
-  const Kernel* const any = find_kernel(params, pass, Variant::kAny, device);
-  return any && (!narrow || any->tiling.head_size < narrow->tiling.head_size) ? any : narrow;
+  const Problem& problem = params.problem;
+  const int own = family_for(device.arch, problem.dtype, has_workspace(problem, pass));
+  // A family may leave large heads to an older one.
+  for (const int family : {own, std::min(own, 80), 50}) {
+    const Kernel* const narrow =
+        find_kernel(params, pass, variant_for(params, pass), family, device);
+    const Kernel* const any = find_kernel(params, pass, Variant::kAny, family, device);
+    if (any && (!narrow || any->tiling.head_size < narrow->tiling.head_size)) return any;
+    if (narrow || !has_large_heads(problem)) return narrow;
+  }
+  return nullptr;
 }
 
 std::vector<Pass> choose_passes(const Params& params, Direction direction, DeviceFacts device) {
@@ -81,6 +88,8 @@ class Planner {
     const Kernel* const kernel = find_kernel(params_, pass, device_);
     if (!kernel)
       return unsupported("no kernel for SM " + std::to_string(device_.arch) + " fits this GPU");
+    if (kernel->method == Method::kTiles && kernel->family != 90)
+      plan_.arch = std::min(plan_.arch, 89);
     Launch& launch = plan_.launches.emplace_back(Launch{kernel, pass});
     if (kernel->method == Method::kGather) return cut_entries(launch);
     const int items = pass == Pass::kDbias ? cut_bias_pass(launch) : cut(launch);

@@ -23,12 +23,18 @@ inline int shared_bytes_of(DeviceFacts device) {
   return std::min(device.shared_bytes, shared_memory_limit(device.arch));
 }
 
+/// No warp has the registers for the output of a large head, so forward runs once for each half.
+inline int value_slices(const Tiling& tiling) {
+  return tiling.head_size == 2 * tiling.value_size ? 2 : 1;
+}
+
 /// Whether a kernel takes the problem's dtype and head sizes, and the GPU has room for it.
 inline bool fits(const Kernel& kernel, const Problem& problem, DeviceFacts device) {
   const Tiling& tiling = kernel.tiling;
   return tiling.is_split != family_takes(kernel.family, problem.dtype) &&
          kernel.code.shared_bytes <= shared_bytes_of(device) &&
-         tiling.head_size >= problem.head_size && tiling.value_size >= problem.value_size;
+         tiling.head_size >= problem.head_size &&
+         tiling.value_size * value_slices(tiling) >= problem.value_size;
 }
 
 inline int resident_blocks(const Kernel& kernel, DeviceFacts device) {
@@ -60,7 +66,8 @@ struct Launch {
 
 /// Addresses lie in the call's workspace, and tell what exists even while that is null.
 struct Plan {
-  int arch = 0;
+  int arch = 0;  ///< To launch as. Only that of Hopper lets launches overlap, which portable
+                 ///< kernels cannot.
   std::vector<Launch> launches;
   int* counters = nullptr;  ///< One per launch.
   Survey survey;

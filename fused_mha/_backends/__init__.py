@@ -44,7 +44,9 @@ def forward(operands: Operands, options: Options, observe: cuda.Observer = None)
     if results := cuda.forward(operands, options, observe):
         return results
     _check_indices(operands, on_gpu=True)  # The kernels do that themselves.
-    return pytorch.forward(pages.flatten(operands), options)
+    if operands.page_table is not None:
+        return forward(pages.flatten(operands), options)
+    return pytorch.forward(operands, options)
 
 
 def backward(

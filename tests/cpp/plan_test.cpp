@@ -46,8 +46,15 @@ TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
   std::set<std::string> used;
   for (int arch : kArchs) {
     for (DType dtype : kDTypes) {
-      for (auto [head_size, value_size] :
-           {std::pair(32, 8), {1, 64}, {64, 64}, {72, 8}, {192, 128}, {8, 256}}) {
+      for (auto [head_size, value_size] : {std::pair(32, 8),
+                                           {1, 64},
+                                           {64, 64},
+                                           {72, 8},
+                                           {192, 128},
+                                           {8, 256},
+                                           {128, 104},
+                                           {48, 40},
+                                           {512, 300}}) {
         for (auto [queries, keys] : {std::pair(20, 20),
                                      {40, 40},
                                      {60, 60},
@@ -62,6 +69,7 @@ TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
           for (int route = 0; route < 24; ++route) {
             problem.deterministic = route % 3 == 2;
             const Direction direction = route % 3 == 0 ? Direction::kForward : Direction::kBackward;
+            if (head_size > 256 && arch < 70 && direction == Direction::kBackward) continue;
             Params params =
                 route / 3 == 1 || route / 3 == 4 ? with_trained_bias(problem) : Params{problem};
             params.problem.dropout_p = route / 3 == 2 || route / 3 == 7 ? 0.1 : 0;
@@ -77,7 +85,7 @@ TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
               EXPECT_LE(kernel.family, arch);
               EXPECT_NE(family_takes(kernel.family, dtype), kernel.tiling.is_split);
               EXPECT_GE(kernel.tiling.head_size, head_size);
-              EXPECT_GE(kernel.tiling.value_size, value_size);
+              EXPECT_GE(kernel.tiling.value_size * value_slices(kernel.tiling), value_size);
               EXPECT_FALSE(problem.deterministic && launch.pass == Pass::kDqDkDv);
             }
           }
@@ -146,7 +154,7 @@ TEST(Plan, NamesWhatIsWrong) {
   EXPECT_EQ(message([](Problem& p) { p.scale = NAN; }), "scale is not finite");
   EXPECT_EQ(message([](Problem& p) { p.dropout_p = 0.5; }), "dropout needs seeds");
   EXPECT_EQ(message([](Problem& p) { p.dtype = DType(7); }), "dtype is not a DType");
-  EXPECT_EQ(message([](Problem& p) { p.value_size = 257; }), "kernels take head sizes up to 256");
+  EXPECT_EQ(message([](Problem& p) { p.value_size = 513; }), "kernels take head sizes up to 512");
   EXPECT_EQ(message([](Problem& p) { p.batch = p.outer = INT64_MAX; }),
             "there are too many rows over all items and heads");
   EXPECT_EQ(message([](Problem&) {}, 37), "there are no kernels for SM 37");
