@@ -86,3 +86,12 @@ def check_mask_dtype(name: str, mask: Tensor) -> None:
             "pass mask=m != 0 for a 0/1 mask, or bias=m for an additive one"
         )
     check_dtype(name, mask, (torch.bool, *INTEGERS))
+
+
+def refuse_context_parallel() -> None:
+    """For whatever stands in for SDPA: `context_parallel` would hand it shards as if whole."""
+    if _torch.is_context_parallel():
+        raise NotImplementedError(
+            "fused_mha does not run inside PyTorch's context_parallel, where it would see only "
+            "this rank's keys: use fused_mha.distributed.ring_attention"
+        )

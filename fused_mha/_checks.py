@@ -29,7 +29,7 @@ def check_device(name: str, tensor: Tensor, q: Tensor) -> None:
         raise ValueError(f"{name} must be on q's device, {q.device}, got {tensor.device}")
 
 
-def _check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
+def check_qkv(q: Tensor, k: Tensor, v: Tensor) -> None:
     check_dtype("q", q, FLOATS)
     if not q.dtype == k.dtype == v.dtype:
         raise TypeError(f"q, k and v must have one dtype, got {q.dtype}, {k.dtype} and {v.dtype}")
@@ -184,6 +184,7 @@ def describe(
     sinks: Tensor | None = None,
     dropout_p: float = 0.0,
     arch: int = 0,
+    deterministic: bool = False,
     mask_table: Tensor | None = None,
     mask_details: Tensor | None = None,
     mask_shape: Sequence[int] | None = None,
@@ -193,11 +194,13 @@ def describe(
     q, k, v = autocast(q, k, v)
     if bias is not None and bias.dtype != q.dtype:
         bias = _autocast_bias(bias)
-    _check_qkv(q, k, v)
+    check_qkv(q, k, v)
     window = (OPEN, OPEN) if window is None else window
     options = _options(
         q, causal, top_left, window, scale, softcap or 0.0, dropout_p, arch or chosen_arch()
     )
+    if deterministic:
+        options = options._replace(deterministic=True)
     _check_lengths("q_lengths", q_lengths, q)
     _check_lengths("kv_lengths", kv_lengths, q)
     if (q_segment_ids is None) != (kv_segment_ids is None):

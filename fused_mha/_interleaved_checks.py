@@ -1,4 +1,4 @@
-"""Checks interleaved tensors, and describes attention on them."""
+"""Checks tensors that hold several of q, k and v, and describes attention on them."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from ._arguments import FLOATS, check_dtype
-from ._checks import autocast, describe
+from ._checks import autocast, describe, describe_packed
 from ._problem import Operands, Options
 
 _SLOTS = {"queries_keys_values": 3, "qkv": 3, "keys_values": 2, "kv": 2, "queries": 1, "q": 1}
@@ -81,3 +81,28 @@ def describe_interleaved(
     keys = views[-1][..., : views[-1].shape[-1] // packed]
     operands, options = describe(keys if kv is None else views[0], keys, keys, **keywords)
     return operands._replace(q=views[0], k=views[-1], v=views[-1]), options._replace(packed=packed)
+
+
+def describe_stacked(
+    q: Tensor,
+    kv: Tensor | None,
+    q_offsets: Tensor | None = None,
+    kv_offsets: Tensor | None = None,
+    **keywords: Any,
+) -> tuple[Operands, Options]:
+    """`kv` is `[..., Sk, 2, Hkv, D]`. Without it, `q` is `[..., S, 3, H, D]`."""
+    tensors = autocast(q) if kv is None else autocast(q, kv)
+    name, stack = "qkv" if kv is None else "kv", tensors[-1]
+    if stack.dim() < 4 or stack.shape[-3] != _SLOTS[name]:
+        raise ValueError(
+            f"{name} must be [..., length, {_SLOTS[name]}, heads, head size], "
+            f"got {list(stack.shape)}"
+        )
+    keys, holder = stack.select(-3, 0), stack.flatten(-3, -2)
+    qkv = keys if kv is None else tensors[0], keys, keys
+    if q_offsets is None or kv_offsets is None:
+        operands, options = describe(*qkv, **keywords)
+    else:
+        operands, options = describe_packed(*qkv, q_offsets, kv_offsets, **keywords)
+    operands = operands._replace(q=holder if kv is None else qkv[0], k=holder, v=holder)
+    return operands, options._replace(packed=_SLOTS[name], packed_dim=-2)

@@ -1,5 +1,6 @@
 """The one description of an attention call that entry points make and backends take."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +43,10 @@ DIFFERENTIABLE = 6
 """So many of the `Operands` come first and have gradients."""
 
 
+HEAD_DIMS = dict(q=-2, k=-2, v=-2, bias=-3, alibi_slopes=-1, sinks=-1, mask=-3, mask_table=-3)  # noqa: C408
+"""Of those `Operands` that have one."""
+
+
 Gradients = tuple[Tensor | None, ...]
 """One for each differentiable operand, or None where it is not wanted."""
 
@@ -55,7 +60,19 @@ class Options(NamedTuple):
     dropout_p: float
     arch: int  # From `use_arch`, so that backward follows forward; 0 for the GPU's own.
     packed: int = 1  # So many of q, k and v, from the end, are one tensor: see `slots`.
+    packed_dim: int = -1  # They lie side by side along the channels, or else the heads.
     mask_kind: int = TILES
+    deterministic: bool = False  # Even if the program does not ask PyTorch for that.
+
+    # The name of a process group. q, k and v are then this rank's shards, and the other operands
+    # are those of the whole sequence.
+    ring: str = ""
+    zigzag: bool = False
+
+    # For one block of a ring: where its first query and key stand in the whole sequence.
+    query_position: int = 0
+    key_position: int = 0
+    is_key_shard: bool = False  # Backward's `out` and `lse` are over further keys too.
 
 
 class Results(NamedTuple):
@@ -74,19 +91,28 @@ class Upstream(NamedTuple):
     lse_residual: Tensor | None
 
 
-def slots(operands: Operands, options: Options) -> list[tuple[int, slice]]:
-    """For q, k and v: the operand that holds each and gets its gradient, and its channels there."""
+def slots(operands: Operands, options: Options) -> list[tuple[int, list[slice]]]:
+    """For q, k and v: the operand that holds each and gets its gradient, and its heads and channels
+    there."""
     own = 3 - options.packed
-    size = operands.v.shape[-1] // options.packed
-    shared = [(own, slice(i * size, (i + 1) * size)) for i in range(options.packed)]
-    return [(index, slice(None)) for index in range(own)] + shared
+    size = operands.v.shape[options.packed_dim] // options.packed
+    places = [[slice(None), slice(None)] for _ in range(3)]
+    for i in range(options.packed):
+        places[own + i][options.packed_dim] = slice(i * size, (i + 1) * size)
+    return [(min(index, own), place) for index, place in enumerate(places)]
+
+
+def slot_views(holders: Sequence[Any], operands: Operands, options: Options) -> list[Tensor]:
+    """q, k and v, or their gradients."""
+    if options.packed == 1:
+        return list(holders[:3])
+    return [holders[index][(..., *place)] for index, place in slots(operands, options)]
 
 
 def unpack(operands: Operands, options: Options) -> Operands:
     if options.packed == 1:
         return operands
-    tensors: Any = operands
-    q, k, v = (tensors[holder][..., channels] for holder, channels in slots(operands, options))
+    q, k, v = slot_views(operands, operands, options)
     return operands._replace(q=q, k=k, v=v)
 
 
@@ -94,6 +120,13 @@ def key_count(operands: Operands) -> int:
     """Of each item at most, or of all if they are packed."""
     rows, table = operands.k.shape[-3], operands.page_table
     return rows if table is None else rows * table.shape[1]
+
+
+def refuse_cut_patterns(operands: Operands, options: Options, dim: int) -> None:
+    """Entry lists are numbered through all their patterns, so a rank cannot take some of those."""
+    table = operands.mask_table
+    if options.mask_kind == ENTRY_LISTS and table is not None and table.shape[dim] > 1:
+        raise ValueError("a very sparse mask must be the same for items or heads that are sharded")
 
 
 def accumulator_dtype(q: Tensor) -> torch.dtype:
@@ -122,6 +155,13 @@ def without_repeats(tensor: Tensor) -> Tensor:
     """With a size of 1 in place of each stride of 0."""
     strides = tensor.stride()
     return tensor if all(strides) else tensor[tuple(slice(None if s else 1) for s in strides)]
+
+
+def whole_like(shard: Tensor, shards: int) -> Tensor:
+    """Stands in, with no memory, for so many shards of a sequence."""
+    return shard.new_empty(()).expand(
+        *shard.shape[:-3], shards * shard.shape[-3], *shard.shape[-2:]
+    )
 
 
 def meta_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:

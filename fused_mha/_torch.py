@@ -1,7 +1,9 @@
 """Everything that relies on PyTorch's private names, or differs between its releases."""
 
 import functools
+import importlib
 import sys
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
@@ -20,7 +22,12 @@ SingleLevelFunction: Any = _SingleLevelFunction
 
 without_autocast = torch._C._DisableAutocast
 assert_on_device = torch._assert_async
+map_leaves: Callable[..., Any] = pytree.tree_map_only
 
+COMPOSITE_KEYS = ("CompositeImplicitAutograd", "FuncTorchBatched", "FuncTorchVmapMode")
+"""Where a composite operator needs its kernel, for vmap to see through it."""
+
+_SDPA = torch._C._nn.scaled_dot_product_attention
 # Included while a backward with `is_grads_batched=True` runs.
 _BATCHED_GRADIENTS: Any = torch._C._parse_dispatch_key("VmapMode")
 _PLAIN_TYPES = {Tensor, torch.nn.Parameter, type(None)}
@@ -50,10 +57,12 @@ def is_plain_eager(tensors: Iterable[object]) -> bool:
 
 def has_values(tensor: Tensor) -> bool:
     """Whether a tensor can be read on the host: it is not traced, mapped or without data."""
+    if torch.compiler.is_compiling():
+        return False
     while torch._C._functorch.is_gradtrackingtensor(tensor):
         tensor = torch._C._functorch.get_unwrapped(tensor)
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-    is_traced = torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()
+    is_traced = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
     return type(tensor) in _PLAIN_TYPES and not (is_wrapped or is_traced or tensor.is_meta)
 
 
@@ -117,6 +126,44 @@ def outside_transforms(function: Callable[P, R]) -> Callable[P, R]:
         return run(*arguments, **keywords)
 
     return call
+
+
+def group(name: str) -> Any:
+    """Operators take a process group by its name."""
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+
+
+def is_dtensor(tensor: object) -> bool:
+    return type(tensor).__name__ == "DTensor"  # Importing the class takes a second.
+
+
+def is_context_parallel() -> bool:
+    """Whether PyTorch's `context_parallel` has put its own function in the place of SDPA."""
+    function = torch.nn.functional.scaled_dot_product_attention
+    return function is not _SDPA and "torch.distributed" in getattr(function, "__module__", "")
+
+
+def sdpa_detours() -> list[tuple[Any, str]]:
+    """The functions to which SDPA hands a `CausalBias` or jagged tensors, past the dispatcher."""
+    bias = importlib.import_module("torch.nn.attention.bias").CausalBias
+    jagged = importlib.import_module("torch.nested._internal.ops")
+    return [(bias, "_dispatch"), (jagged, "jagged_scaled_dot_product_attention")]
+
+
+def override_kernel(library: Any, name: str, function: Callable[..., Any]) -> None:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for key in COMPOSITE_KEYS:
+            library.impl(name, function, key)
+
+
+def remove_kernels(library: Any) -> None:
+    library._destroy()
+
+
+def may_wait_for(tensor: Tensor) -> bool:
+    """Whether the host may read it: it has values, and no CUDA graph is being captured."""
+    return has_values(tensor) and not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
 def current_stream(device: int) -> int:

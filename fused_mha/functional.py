@@ -8,6 +8,7 @@ from torch import Tensor
 
 from . import _ops
 from ._arguments import require_bool, require_tensor
+from ._backends import merge
 from ._keywords import op_keywords
 from ._problem import accumulator_dtype
 from .masks import PreparedMask
@@ -120,14 +121,9 @@ def merge_attention(
     if outputs[0].device != lses[0].device:
         raise ValueError(f"outputs are on {outputs[0].device}, but lses on {lses[0].device}")
 
-    logits = torch.stack(lses).to(accumulator_dtype(lses[0]))
-    peak = logits.detach().amax(0)
-    sees_nothing = peak == -torch.inf
-    weights = (logits - peak.masked_fill(sees_nothing, 0)).exp()
-    total = weights.sum(0).masked_fill(sees_nothing, 1)
-    shares = (weights / total).mT.unsqueeze(-1)
+    shares, lse, _ = merge.shares(torch.stack(lses).to(accumulator_dtype(lses[0])))
     parts = [o.masked_fill(share == 0, 0) * share for o, share in zip(outputs, shares, strict=True)]
-    return sum(parts[1:], parts[0]).to(outputs[0].dtype), peak + total.log()
+    return sum(parts[1:], parts[0]).to(outputs[0].dtype), lse
 
 
 def _parts(name: str, parts: Sequence[Tensor] | Tensor) -> list[Tensor]:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _torch
-from ._arguments import require_bool, require_tensor
+from ._arguments import refuse_context_parallel, require_bool, require_tensor
 from .functional import attention
 from .masks import PreparedMask
 from .varlen import varlen_attention
@@ -26,7 +26,7 @@ def scaled_dot_product_attention(
     """A drop-in for `torch.nn.functional.scaled_dot_product_attention`.
 
     Args:
-        query: `[..., H, Sq, D]`, rank 2 and up, or a jagged nested tensor.
+        query: `[..., H, Sq, D]`, rank 2 and up, or a nested tensor.
         key: `[..., H, Sk, D]`. The leading dimensions of the three broadcast.
         value: `[..., H, Sk, Dv]`.
         attn_mask: Bool (true is visible) or additive float, broadcast to `[..., H, Sq, Sk]`;
@@ -41,12 +41,15 @@ def scaled_dot_product_attention(
         >>> scaled_dot_product_attention(query, key, value, is_causal=True).shape
         torch.Size([2, 8, 128, 64])
     """
+    refuse_context_parallel()
     enable_gqa = require_bool("enable_gqa", enable_gqa)
     causal = "top_left" if require_bool("is_causal", is_causal) else False
     options = {"causal": causal, "dropout_p": dropout_p, "scale": scale}
     if getattr(query, "is_nested", False):
         if attn_mask is not None:
             raise ValueError("attn_mask must be None for nested tensors")
+        if query.layout == torch.strided:
+            return _item_by_item(query, key, value, enable_gqa, options)
         return _jagged_attention(query, key, value, enable_gqa, options)
 
     for name, tensor in (("query", query), ("key", key), ("value", value)):
@@ -55,8 +58,7 @@ def scaled_dot_product_attention(
             raise ValueError(f"{name} must be [..., length, head size], got {list(tensor.shape)}")
     if attn_mask is not None:
         options.update(_mask_options(attn_mask, bool(causal), query.shape[-2], key.shape[-2]))
-    out = _heads_first_attention(query, key, value, enable_gqa, options)
-    return out[0] if query.dim() == key.dim() == value.dim() == 2 else out
+    return _heads_first_attention(query, key, value, enable_gqa, options)
 
 
 def _mask_options(attn_mask: Any, is_causal: bool, queries: int, keys: int) -> dict[str, Any]:
@@ -81,7 +83,9 @@ def _mask_options(attn_mask: Any, is_causal: bool, queries: int, keys: int) -> d
 def _heads_first_attention(
     query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool, options: dict[str, Any]
 ) -> Tensor:
-    if query.dim() < 3 or not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
+    if query.dim() == key.dim() == value.dim() == 2:
+        return _heads_first_attention(query[None], key, value, enable_gqa, options)[0]
+    if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
         query, key, value = _broadcast(query, key, value, enable_gqa)
     q, k, v = query.transpose(-2, -3), key.transpose(-2, -3), value.transpose(-2, -3)
     return attention(q, k, v, **options).transpose(-2, -3)
@@ -118,6 +122,18 @@ def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> l
             tensor = tensor.repeat_interleave(wanted // tensor.shape[-3], dim=-3)
         results.append(tensor.expand(*common[:-1], wanted, -1, -1))
     return results
+
+
+def _item_by_item(
+    query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool, options: dict[str, Any]
+) -> Tensor:
+    """A strided nested tensor's items may differ in any size."""
+    if not all(getattr(t, "is_nested", False) and t.size(0) == query.size(0) for t in (key, value)):
+        raise ValueError("with a nested query, key and value must be nested, with as many items")
+    items = zip(query.unbind(), key.unbind(), value.unbind(), strict=True)
+    return torch.nested.as_nested_tensor(
+        [_heads_first_attention(q, k, v, enable_gqa, options) for q, k, v in items]
+    )
 
 
 def _jagged_attention(

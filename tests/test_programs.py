@@ -108,6 +108,12 @@ def test_the_sparse_example_agrees_with_pytorch_and_learns():
     assert after < before
 
 
+def test_the_models_example_times_both_attentions():
+    command = [sys.executable, ROOT / "examples" / "models.py", "--tiny"]
+    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert len(re.findall(r"^\w+ +[\d.]+ +\S+ +[\d.]+ +\S+$", output, re.MULTILINE)) == 6
+
+
 @pytest.mark.parametrize(
     "page", ["README.md", "docs/api.md", "docs/interleaved.md", "docs/masks.md", "docs/sparse.md"]
 )

@@ -110,6 +110,8 @@ Status check_options(const Params& params, Direction direction) {
     }
   }
   if (!is_backward) return {};
+  if (problem.is_key_shard && needs_row_sums(params))
+    return unsupported("a shard of the keys has no gradient of sinks, slopes or a bias of rows");
   if (params.grad_bias.data && !params.bias.data) return invalid("grad_bias needs a bias");
   if (params.grad_sinks && !params.sinks.data) return invalid("grad_sinks needs sinks");
   if (params.grad_alibi_slopes && !params.alibi_slopes.data)

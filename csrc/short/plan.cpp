@@ -24,7 +24,7 @@ const Kernel* find_kernel(const Params& params, Direction direction, DeviceFacts
   const Problem& problem = params.problem;
   const bool is_backward = direction == Direction::kBackward;
   if (device.arch < 80 || is_packed(params) || is_paged(params) || gathers(params) ||
-      (is_backward && needs_row_sums(params)))
+      (is_backward && (needs_row_sums(params) || problem.is_key_shard)))
     return nullptr;
   if ((problem.head_size | problem.value_size) * element_bytes(problem.dtype) % kRunBytes != 0)
     return nullptr;

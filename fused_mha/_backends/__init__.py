@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .. import _torch
 from .._arguments import refuse_values
-from .._problem import Gradients, Operands, Options, Results, Upstream, key_count
-from . import cuda, pages, pytorch
+from .._problem import Gradients, Operands, Options, Results, Upstream, key_count, whole_like
+from . import cuda, pages, pytorch, ring
 
 
 def _check_indices(operands: Operands, on_gpu: bool) -> None:
@@ -40,6 +41,11 @@ def _check_indices(operands: Operands, on_gpu: bool) -> None:
 
 
 def forward(operands: Operands, options: Options, observe: cuda.Observer = None) -> Results:
+    if options.ring:
+        whole = operands._replace(k=whole_like(operands.k, _torch.group(options.ring).size()))
+        for on_gpu in (False, True):
+            _check_indices(whole, on_gpu)
+        return ring.forward(forward, operands, options)
     _check_indices(operands, on_gpu=False)
     if results := cuda.forward(operands, options, observe):
         return results
@@ -57,4 +63,6 @@ def backward(
     observe: cuda.Observer = None,
 ) -> Gradients:
     arguments = upstream, operands, options, wanted
+    if options.ring:
+        return ring.backward(backward, *arguments)
     return cuda.backward(*arguments, observe) or pytorch.backward(*arguments)

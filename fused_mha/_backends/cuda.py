@@ -17,7 +17,7 @@ from .._problem import (
     Upstream,
     empty_like,
     empty_results,
-    slots,
+    slot_views,
     unpack,
 )
 from .call import Call
@@ -107,9 +107,7 @@ def backward_call(
         empty_like(t) if is_wanted or index < holders else None
         for index, (t, is_wanted) in enumerate(pairs)
     ]
-    views = gradients[:3]
-    if options.packed > 1:
-        views = [gradients[holder][..., channels] for holder, channels in slots(operands, options)]
+    views = slot_views(gradients, operands, options)
     operands = unpack(operands, options)
 
     call = Call(operands, options, gpu, upstream.grad_out, upstream.out)

@@ -96,9 +96,10 @@ def _problem(
         causal=_C.Causal.top_left if options.top_left else _C.Causal.none,
         window_left=options.window_left,
         window_right=options.window_right,
-        query_position=0,
-        key_position=0,
-        deterministic=deterministic,
+        query_position=options.query_position,
+        key_position=options.key_position,
+        is_key_shard=options.is_key_shard,
+        deterministic=deterministic or options.deterministic,
     )
 
 

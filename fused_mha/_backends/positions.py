@@ -75,7 +75,8 @@ class Positions:
             )
             if q_length is None and kv_length is not None:
                 shift = shift.clamp(min=0)
-        self.diagonal = self.query if options.top_left else self.query + shift
+        self._offset = options.query_position - options.key_position
+        self.diagonal = self.query + self._offset + (0 if options.top_left else shift)
         self.is_padding_query = None if q_length is None else self.query >= q_length
         self.is_padding_key = None if kv_length is None else self.key >= kv_length
 
@@ -121,7 +122,7 @@ class Positions:
             yield from self._packed_chunks()
             return
         left, right = self._options.window_left, self._options.window_right
-        least_shift, most_shift = self._shift_bounds()
+        least_shift, most_shift = (shift + self._offset for shift in self._shift_bounds())
         step = self._rows_per_chunk(self._keys, (left, right) != (OPEN, OPEN))
         for first in range(0, max(self._queries, 1), step):
             end = min(first + step, self._queries)

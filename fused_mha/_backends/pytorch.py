@@ -50,8 +50,8 @@ class _Sum:
         window = self._total[(_ALL,) * (self._total.dim() - len(index)) + index]
         window.add_(part.sum_to_size(window.shape).to(window.dtype))
 
-    def add_rows(self, channels: slice, heads_first: Tensor, rows: slice) -> None:
-        self.add(heads_first.transpose(-2, -3), rows, _ALL, channels)
+    def add_rows(self, place: Sequence[slice], heads_first: Tensor, rows: slice) -> None:
+        self.add(heads_first.transpose(-2, -3), rows, *place)
 
     def total(self, dtype: torch.dtype) -> Tensor:
         assert self._total is not None
@@ -74,7 +74,7 @@ def forward(operands: Operands, options: Options) -> Results:
             weights = scores.drop(chunk, softmax.weights)
             values = scores.weigh(chunk, weights, scores.v)
             values = (values * (scores.gain / softmax.total)).masked_fill(softmax.is_empty, 0)
-            out.add_rows(_ALL, values, chunk.rows)
+            out.add_rows((_ALL, _ALL), values, chunk.rows)
             lse.add(softmax.lse().squeeze(-1), chunk.rows)
             if has_residual:
                 residual.add(softmax.lse_residual().squeeze(-1), chunk.rows)
@@ -98,9 +98,9 @@ def backward(
         }
         sums = {name: _Sum(empty_like(meta_like(t, scores.dtype))) for name, t in tensors.items()}
         targets: dict[str, Callable[..., None]] = {name: total.add for name, total in sums.items()}
-        for name, (holder, channels) in zip("qkv", slots(operands, options), strict=True):
+        for name, (holder, place) in zip("qkv", slots(operands, options), strict=True):
             if total := sums.get("qkv"[holder]):
-                targets[name] = partial(total.add_rows, channels)
+                targets[name] = partial(total.add_rows, place)
         for chunk in scores.chunks():
             _add_gradients(scores, chunk, upstream, targets)
         gradients = {name: sums[name].total(tensor.dtype) for name, tensor in tensors.items()}
@@ -114,6 +114,8 @@ def _add_gradients(
     options = scores.options
     capped = scores.of_products(chunk)
     softmax = scores.softmax(chunk, capped)
+    if options.is_key_shard:
+        softmax = softmax.within(upstream.lse, upstream.lse_residual, rows)
     probabilities = softmax.weights / scores.spread(softmax.total)
     grad_out = scores.heads_first(upstream.grad_out[..., rows, :, :])
     grad_out = grad_out.masked_fill(softmax.is_empty, 0) * scores.gain
@@ -122,7 +124,11 @@ def _add_gradients(
         add["v"](grad_v, columns)
 
     grad_probabilities = scores.drop(chunk, scores.pair(chunk, grad_out, scores.v))
-    delta = scores.row_sum(probabilities * grad_probabilities)
+    if options.is_key_shard:
+        out = scores.heads_first(upstream.out[..., rows, :, :])
+        delta = (grad_out * out).sum(-1, keepdim=True) / scores.gain
+    else:
+        delta = scores.row_sum(probabilities * grad_probabilities)
     if upstream.grad_lse is not None:
         delta = delta - upstream.grad_lse[..., rows, None].masked_fill(softmax.is_empty, 0)
     grad_scores = probabilities * (grad_probabilities - scores.spread(delta))

@@ -14,6 +14,7 @@ from torch import Tensor
 from .. import _tile_map, _torch
 from .._problem import ENTRY_LISTS, OPEN, Operands, Options, accumulator_dtype
 from .dropout import Dropout
+from .merge import rounded_away
 from .positions import Chunk, Positions
 
 
@@ -38,7 +39,14 @@ class Softmax(NamedTuple):
 
     def lse_residual(self) -> Tensor:
         peak, log_total = self.peak.detach(), self.total.detach().log()
-        return peak - (peak + log_total) + log_total
+        return rounded_away(peak, log_total)
+
+    def within(self, lse: Tensor, residual: Tensor | None, rows: slice) -> "Softmax":
+        """As a part of the softmax over more keys."""
+        lead = lse[..., rows, None] - self.peak
+        if residual is not None:
+            lead = lead + residual[..., rows, None]
+        return self._replace(total=lead.exp().masked_fill(self.is_empty, 1))
 
 
 class Scores:
@@ -182,5 +190,7 @@ class Scores:
         """Zeroes the dropped entries. The caller applies `gain`, to something smaller."""
         if self._dropout is None:
             return tensor
-        indices = self.positions.item, self.positions.query, self.positions.key
+        positions, options = self.positions, self.options
+        query, key = positions.query + options.query_position, positions.key + options.key_position
+        indices = positions.item, query, key
         return tensor.masked_fill(self._dropout.dropped(chunk.of, *indices), 0)

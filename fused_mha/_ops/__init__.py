@@ -5,9 +5,10 @@ from typing import Any
 from torch import Tensor
 
 from .._checks import describe, describe_packed
-from .._interleaved_checks import describe_interleaved
+from .._interleaved_checks import describe_interleaved, describe_stacked
 from .._paged_checks import describe_paged
 from .._sparse_checks import describe_sparse
+from . import sequence_parallel
 from .attend import composite, run
 from .public import define
 
@@ -15,7 +16,7 @@ from .public import define
 _PACKED_KEYWORDS = (
     "bool causal=False, bool top_left=False, SymInt[]? window=None, float? scale=None, "
     "float? softcap=None, Tensor? alibi_slopes=None, Tensor? sinks=None, float dropout_p=0.0, "
-    "int arch=0"
+    "int arch=0, bool deterministic=False"
 )
 _SCORE_KEYWORDS = (
     f"{_PACKED_KEYWORDS}, Tensor? bias=None, Tensor? q_lengths=None, Tensor? q_segment_ids=None, "
@@ -64,4 +65,20 @@ interleaved_attention = define(
     "interleaved_attention",
     f"(Tensor q, Tensor? kv, int heads, *, {_KEYWORDS}) -> (Tensor, Tensor)",
     _interleaved_attention,
+)
+stacked_attention = define(
+    "stacked_attention",
+    "(Tensor q, Tensor? kv, Tensor? cu_seqlens_q=None, Tensor? cu_seqlens_k=None, "
+    f"*, {_KEYWORDS}) -> (Tensor, Tensor)",
+    lambda is_plain, *tensors, **keywords: run(is_plain, *describe_stacked(*tensors, **keywords)),
+)
+ring_attention = define(
+    "ring_attention",
+    f"(Tensor q, Tensor k, Tensor v, str group, bool zigzag, *, {_KEYWORDS}) -> (Tensor, Tensor)",
+    sequence_parallel.ring,
+)
+ulysses_attention = define(
+    "ulysses_attention",
+    f"(Tensor q, Tensor k, Tensor v, str group, bool with_lse, *, {_KEYWORDS}) -> Tensor[]",
+    sequence_parallel.ulysses,
 )

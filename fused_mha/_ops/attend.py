@@ -1,14 +1,15 @@
 """From the arguments of a public attention operator to its output and log-sum-exp."""
 
+import importlib
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from operator import is_, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import _backends
+from .. import _backends, _torch
 from .._arguments import is_sparse
 from .._backends import dropout
 from .._backends.replay import Replayer
@@ -19,11 +20,16 @@ Describe = Callable[..., tuple[Operands, Options]]
 
 
 def run(
-    is_plain: bool, operands: Operands, options: Options, backend: Any = _backends
+    is_plain: bool, operands: Operands, options: Options, backend: Any = _backends, shard: int = 0
 ) -> tuple[Tensor, Tensor]:
+    """Each `shard` of the items or heads gets its own dropout, even from equal generators."""
+    if not is_plain and any(map(_torch.is_dtensor, operands)):
+        dtensor = importlib.import_module("fused_mha._ops.dtensor")
+        return dtensor.run_locally(partial(run, False), operands, options)
     # Drawn inside the opaque operator, compile would merge two calls with equal arguments.
     if options.dropout_p > 0:
-        operands = operands._replace(seed=dropout.draw_seed(operands.q.device))
+        seed = dropout.draw_seed(operands.q.device)
+        operands = operands._replace(seed=seed + shard if shard else seed)
     if is_plain:
         out, lse, _ = autograd.eager_forward(backend, operands, options)
     else:

@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 
 from .. import _backends, _torch
-from .._backends import pages, pytorch
+from .._backends import pages
 from .._problem import DIFFERENTIABLE, Gradients, Operands, Options, Upstream
-from . import opaque
+from . import differentiable, opaque
 
 
 def needs_graph(tensors: Iterable[Tensor | None]) -> bool:
@@ -24,11 +24,6 @@ def needs_graph(tensors: Iterable[Tensor | None]) -> bool:
 
 def has_tangent(tensors: Iterable[Tensor | None]) -> bool:
     return any(t is not None and _torch.has_tangent(t) for t in tensors)
-
-
-def _spread(values: Iterable[Tensor], places: Sequence[bool]) -> list[Tensor | None]:
-    remaining = iter(values)
-    return [next(remaining) if is_place else None for is_place in places]
 
 
 class FusedAttention(_torch.SingleLevelFunction):  # type: ignore[misc]
@@ -76,15 +71,14 @@ class FusedAttentionGradient(_torch.SingleLevelFunction):  # type: ignore[misc]
     def backward(ctx: Any, *cotangents: Tensor | None) -> tuple[Any, ...]:
         saved, (options, wanted), needed = ctx.saved_tensors, ctx.settings, ctx.needs_input_grad
 
-        def gradients(*primals: Tensor) -> list[Tensor | None]:
-            replaced = zip(_spread(primals, needed), saved, strict=False)
-            tensors = [old if new is None else new for new, old in replaced]
-            results = pytorch.backward(*opaque.backward_arguments((*tensors, *options, wanted)))
+        def gradients(*tensors: Tensor) -> list[Tensor | None]:
+            results = differentiable.backward(
+                *opaque.backward_arguments((*tensors, *options, wanted))
+            )
             return list(compress(results, wanted))
 
-        with _torch.without_autocast():
-            pull_back = torch.func.vjp(gradients, *compress(saved, needed))[1]
-            return tuple(_spread(pull_back(list(compress(cotangents, wanted))), needed))
+        upstream = list(compress(cotangents, wanted))
+        return differentiable.pull_back(gradients, saved, needed, upstream)
 
 
 def eager_forward(backend: Any, operands: Operands, options: Options) -> Sequence[Any]:
@@ -106,16 +100,16 @@ def _forward_kernel(*flat: Any) -> Sequence[Any]:
         opaque.FORWARD(*(t.detach() if isinstance(t, Tensor) else t for t in flat))
     operands = pages.flatten(operands)
     if is_dual:
-        return pytorch.forward(operands, options)
+        return differentiable.forward(operands, options)
     return _torch.apply_at_this_level(FusedAttention, None, options, *operands)
 
 
 def _backward_kernel(*flat: Any) -> Gradients:
     upstream, operands, options, wanted = opaque.backward_arguments(flat)
-    differentiable = (*upstream, *operands[:DIFFERENTIABLE])
-    if has_tangent(differentiable):
-        return pytorch.backward(upstream, operands, options, wanted)
-    if needs_graph(differentiable):
+    inputs = (*upstream, *operands[:DIFFERENTIABLE])
+    if has_tangent(inputs):
+        return differentiable.backward(upstream, operands, options, wanted)
+    if needs_graph(inputs):
         return _torch.apply_at_this_level(FusedAttentionGradient, *flat)
     return _torch.call_below_autograd(opaque.BACKWARD, *flat)
 

@@ -18,7 +18,7 @@ def define(name: str, signature: str, composite: Callable[..., Any]) -> Callable
     twice as much.
     """
     LIBRARY.define(name + signature, tags=TAGS)
-    for key in ("CompositeImplicitAutograd", "FuncTorchBatched", "FuncTorchVmapMode"):
+    for key in _torch.COMPOSITE_KEYS:
         LIBRARY.impl(name, partial(composite, False), key)
     operator = getattr(torch.ops.fused_mha, name)
 
@@ -28,6 +28,8 @@ def define(name: str, signature: str, composite: Callable[..., Any]) -> Callable
             return composite(True, *arguments, **keywords)
         if any(t.layout == torch.sparse_csr for t in tensors):  # Transforms cannot pass it on.
             return composite(False, *arguments, **keywords)
+        if not torch.compiler.is_compiling() and any(map(_torch.is_dtensor, tensors)):
+            return composite(False, *arguments, **keywords)  # Inference mode would hide it.
         return operator(*arguments, **keywords)
 
     return call

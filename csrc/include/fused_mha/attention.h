@@ -54,6 +54,9 @@ struct Problem {
   int64_t key_position = 0;
 
   bool deterministic = false;  ///< Makes backward bitwise repeatable; forward always is.
+  /// Backward's `out` and `lse` are those of further keys too, as in ring attention. It then makes
+  /// no gradient of sinks, slopes or a bias of rows.
+  bool is_key_shard = false;
   /// Forward then needs no workspace. It may balance and skip work less well, takes no `mask`, and
   /// uses no tensor cores for float32, or for bfloat16 before SM 80.
   bool forward_without_workspace = false;
