@@ -78,8 +78,8 @@ def regime(request, monkeypatch):
 def small_chunks(monkeypatch):
     """Makes the PyTorch path cut even small problems into many chunks."""
     for name, value in (
-        ("_CPU_CHUNK_SCORES", 1),
-        ("_DEVICE_CHUNK_SCORES", 1),
-        ("_MIN_CHUNK_ROWS", 5),
+        ("_CPU_CHUNK_SCORES", 200),
+        ("_DEVICE_CHUNK_SCORES", 200),
+        ("_MIN_CHUNK_ROWS", 7),
     ):
-        monkeypatch.setattr(f"fused_mha._backends.positions.{name}", value)
+        monkeypatch.setattr(f"fused_mha._backends.chunks.{name}", value)

@@ -195,7 +195,9 @@ def test_compiled_generation_takes_no_more_graphs_than_with_eager(device, name):
     def generate(model):
         torch.compiler.reset()
         graphs = []
-        config = transformers.CompileConfig(True, backend=lambda g, _: graphs.append(g) or g, mode=None)
+        config = transformers.CompileConfig(
+            True, backend=lambda g, _: graphs.append(g) or g, mode=None
+        )
         config._compile_all_devices = True
         return model.generate(**inputs, **settings, compile_config=config), len(graphs)
 

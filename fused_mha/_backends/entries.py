@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._problem import Operands, Options
-from .positions import Chunk, chunk_elements
+from .chunks import ALL, Chunk, chunk_elements
 from .scores import Scores
 
 
@@ -46,7 +46,7 @@ class Entries(Chunk):
     """The one chunk of a call."""
 
     def __init__(self, operands: Operands) -> None:
-        super().__init__(slice(None), slice(None))
+        super().__init__(ALL, ALL)
         table, indices = _lists(operands)
         self.shape, queries = entry_shape(operands), operands.q.shape[-3]
         self.index = [
@@ -98,6 +98,7 @@ class EntryScores(Scores):
         )
 
     def chunks(self) -> Iterator[Chunk]:
+        self._entries.hidden = self._is_hidden(self._entries)
         yield self._entries
 
     def _parts(self, rows: Tensor) -> Iterator[slice]:

@@ -2,7 +2,7 @@
 
 import bisect
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -10,34 +10,7 @@ from torch import Tensor
 
 from .. import _torch
 from .._problem import OPEN, Operands, Options
-
-# Scores per chunk: a CPU wants them in its cache, and other devices want few launches.
-_CPU_CHUNK_SCORES = 2**21
-_DEVICE_CHUNK_SCORES = 2**26
-# With fewer rows, each product would be bound by reading the keys.
-_MIN_CHUNK_ROWS = 64
-
-
-def chunk_elements(device: torch.device) -> int:
-    return _CPU_CHUNK_SCORES if device.type == "cpu" else _DEVICE_CHUNK_SCORES
-
-
-class Chunk:
-    def __init__(self, rows: slice, columns: slice) -> None:
-        self.rows, self.columns = rows, columns
-
-    def within(self, tensor: Any) -> tuple[slice, slice]:
-        """The chunk's index into the last two dimensions of a tensor that may broadcast them."""
-        rows, columns = tensor.shape[-2:]
-        whole = slice(None)
-        return whole if rows == 1 else self.rows, whole if columns == 1 else self.columns
-
-    def of(self, tensor: Tensor) -> Tensor:
-        return tensor[(..., *self.within(tensor))]
-
-    def sum_to(self, values: Tensor, shape: Sequence[int]) -> Tensor:
-        """What `values` add to the gradient of a tensor of `shape`. It may need more sums."""
-        return values
+from .chunks import Chunk, rows_per_chunk
 
 
 class Positions:
@@ -110,11 +83,7 @@ class Positions:
         return (0, max(keys - queries, 0)) if operands.q_lengths is None else (-queries, keys)
 
     def _rows_per_chunk(self, keys: int, is_banded: bool) -> int:
-        budget = chunk_elements(self._device) // max(math.prod(self._batch) * self._heads, 1)
-        rows = budget // max(keys, 1)
-        if is_banded:  # A chunk computes a square of hidden scores at each edge.
-            rows = min(rows, math.isqrt(budget) // 4)
-        return max(rows, _MIN_CHUNK_ROWS)
+        return rows_per_chunk(self._device, math.prod(self._batch) * self._heads, keys, is_banded)
 
     def chunks(self) -> Iterator[Chunk]:
         """At least one, so that empty results are made like any other."""

@@ -1,13 +1,14 @@
 """Attention in chunked PyTorch operations, for any device, dtype and option.
 
-A chunk is some queries with every key that they might see, so memory is linear in length. Autograd
-and functorch can pass through both directions: that is where tangents and second derivatives come
-from. So nothing here reads a tensor's values, and results are made from their first part, which
-has every transform that later parts have.
+A chunk is some queries of some heads, with every key that they might see, so memory is linear in
+length. Autograd and functorch can pass through both directions: that is where tangents and second
+derivatives come from. So only plain tensors' values are read, and results are made from their first
+part, which has every transform that later parts have.
 """
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,11 +27,9 @@ from .._problem import (
     slots,
     unpack,
 )
+from .chunks import Chunk
 from .entries import EntryScores
-from .positions import Chunk
 from .scores import Scores
-
-_ALL = slice(None)
 
 
 def _zeros_as(part: Tensor, layout: Tensor) -> Tensor:
@@ -44,14 +43,18 @@ class _Sum:
         self._layout = layout
         self._total: Tensor | None = None
 
-    def add(self, part: Tensor, *index: slice) -> None:
+    def _add(self, part: Tensor, find: Callable[[Tensor], Tensor]) -> None:
         if self._total is None:
             self._total = _zeros_as(part, self._layout)
-        window = self._total[(_ALL,) * (self._total.dim() - len(index)) + index]
+        window = find(self._total)
         window.add_(part.sum_to_size(window.shape).to(window.dtype))
 
-    def add_rows(self, place: Sequence[slice], heads_first: Tensor, rows: slice) -> None:
-        self.add(heads_first.transpose(-2, -3), rows, *place)
+    def add(self, part: Tensor, chunk: Chunk, missing: int = 0) -> None:
+        """To a result that broadcasts to the scores, but for their last `missing` dimensions."""
+        self._add(part, lambda total: chunk.window(total[(..., *[None] * missing)]))
+
+    def add_rows(self, place: Sequence[slice], heads_first: Tensor, index: Any) -> None:
+        self._add(heads_first, lambda total: total[(..., *place)].transpose(-2, -3)[index])
 
     def total(self, dtype: torch.dtype) -> Tensor:
         assert self._total is not None
@@ -74,10 +77,10 @@ def forward(operands: Operands, options: Options) -> Results:
             weights = scores.drop(chunk, softmax.weights)
             values = scores.weigh(chunk, weights, scores.v)
             values = (values * (scores.gain / softmax.total)).masked_fill(softmax.is_empty, 0)
-            out.add_rows((_ALL, _ALL), values, chunk.rows)
-            lse.add(softmax.lse().squeeze(-1), chunk.rows)
+            out.add_rows((), values, chunk.queries)
+            lse.add(softmax.lse(), chunk, 1)
             if has_residual:
-                residual.add(softmax.lse_residual().squeeze(-1), chunk.rows)
+                residual.add(softmax.lse_residual(), chunk, 1)
         return Results(
             out.total(operands.q.dtype),
             lse.total(scores.dtype),
@@ -110,46 +113,46 @@ def backward(
 def _add_gradients(
     scores: Scores, chunk: Chunk, upstream: Upstream, add: dict[str, Callable[..., None]]
 ) -> None:
-    rows, columns = chunk.rows, chunk.columns
     options = scores.options
     capped = scores.of_products(chunk)
+    slope = 1 - (capped / options.softcap).square() if options.softcap else None
     softmax = scores.softmax(chunk, capped)
     if options.is_key_shard:
-        softmax = softmax.within(upstream.lse, upstream.lse_residual, rows)
+        softmax = softmax.within(upstream.lse, upstream.lse_residual, chunk)
     probabilities = softmax.weights / scores.spread(softmax.total)
-    grad_out = scores.heads_first(upstream.grad_out[..., rows, :, :])
+    grad_out = scores.rows_of(chunk, upstream.grad_out)
     grad_out = grad_out.masked_fill(softmax.is_empty, 0) * scores.gain
     if "v" in add:
         grad_v = scores.gather(scores.drop(chunk, probabilities), grad_out)
-        add["v"](grad_v, columns)
+        add["v"](grad_v, chunk.keys)
 
     grad_probabilities = scores.drop(chunk, scores.pair(chunk, grad_out, scores.v))
     if options.is_key_shard:
-        out = scores.heads_first(upstream.out[..., rows, :, :])
+        out = scores.rows_of(chunk, upstream.out)
         delta = (grad_out * out).sum(-1, keepdim=True) / scores.gain
     else:
         delta = scores.row_sum(probabilities * grad_probabilities)
     if upstream.grad_lse is not None:
-        delta = delta - upstream.grad_lse[..., rows, None].masked_fill(softmax.is_empty, 0)
+        delta = delta - chunk.window(upstream.grad_lse[..., None]).masked_fill(softmax.is_empty, 0)
     grad_scores = probabilities * (grad_probabilities - scores.spread(delta))
 
     if "sinks" in add:
-        add["sinks"](-(softmax.sink_weight / softmax.total * delta).sum((-1, -2)))
+        add["sinks"](-(softmax.sink_weight / softmax.total * delta), chunk, 2)
     if "alibi_slopes" in add:
-        by_row = -scores.row_sum(grad_scores * scores.distance(chunk).abs()).squeeze(-1)
+        by_row = -scores.row_sum(grad_scores * scores.distance(chunk).abs())
         slopes, items = scores.operands.alibi_slopes, scores.slope_items(chunk)
-        if slopes is None or items is None:
-            add["alibi_slopes"](by_row.sum(-1))
-        else:
-            add["alibi_slopes"](by_row.new_zeros(slopes.shape).index_add(0, items, by_row.mT))
+        if slopes is not None and items is not None:
+            by_item = by_row.new_zeros(len(slopes), len(by_row), 1)
+            by_row = by_item.index_add(0, items, by_row.transpose(0, 1))[..., None]
+        add["alibi_slopes"](by_row, chunk, 2)
     if "bias" in add and (bias := scores.operands.bias) is not None:
-        add["bias"](chunk.sum_to(grad_scores, bias.shape), *chunk.within(bias))
-    if options.softcap:
-        grad_scores = grad_scores * (1 - (capped / options.softcap).square())
+        add["bias"](chunk.sum_to(grad_scores, bias.shape), chunk)
+    if slope is not None:
+        grad_scores = grad_scores * slope
     if "q" in add:
         grad_q = scores.weigh(chunk, grad_scores, scores.k) * options.scale
         grad_q = grad_q.masked_fill(softmax.is_empty, 0)
-        add["q"](grad_q, rows)
+        add["q"](grad_q, chunk.queries)
     if "k" in add:
         grad_k = scores.gather(grad_scores, scores.scaled_queries(chunk))
-        add["k"](grad_k, columns)
+        add["k"](grad_k, chunk.keys)

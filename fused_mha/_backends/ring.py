@@ -26,7 +26,7 @@ from .._problem import (
     empty_results,
 )
 from . import merge
-from .positions import Chunk
+from .chunks import Chunk
 
 Visit = tuple[int, Tensor, Tensor]
 """A rank, and its shards of K and V."""

@@ -6,6 +6,7 @@ Tensors here are `[*B, heads, rows, columns]`, in float32 unless the inputs are 
 import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -13,9 +14,12 @@ from torch import Tensor
 
 from .. import _tile_map, _torch
 from .._problem import ENTRY_LISTS, OPEN, Operands, Options, accumulator_dtype
+from .chunks import ALL, Chunk, boxes, broadcast_index, chunk_elements
 from .dropout import Dropout
 from .merge import rounded_away
-from .positions import Chunk, Positions
+from .positions import Positions
+
+_ANY_COUNT = 2**31
 
 
 def exact_product(a: Tensor, b: Tensor) -> Tensor:
@@ -23,6 +27,14 @@ def exact_product(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype == torch.float32 and _torch.rounds_float32_products(a.device):
         return (a.double() @ b.double()).float()
     return a @ b
+
+
+def _span(flags: Tensor) -> slice:
+    """From the first column in which any is set to the last."""
+    if flags.numel() == 0:
+        return slice(0, 0)
+    columns = flags.view(torch.uint8).flatten(0, -2).amax(0).nonzero()
+    return slice(int(columns[0]), int(columns[-1]) + 1) if len(columns) else slice(0, 0)
 
 
 class Softmax(NamedTuple):
@@ -41,11 +53,11 @@ class Softmax(NamedTuple):
         peak, log_total = self.peak.detach(), self.total.detach().log()
         return rounded_away(peak, log_total)
 
-    def within(self, lse: Tensor, residual: Tensor | None, rows: slice) -> "Softmax":
+    def within(self, lse: Tensor, residual: Tensor | None, chunk: Chunk) -> "Softmax":
         """As a part of the softmax over more keys."""
-        lead = lse[..., rows, None] - self.peak
+        lead = chunk.window(lse[..., None]) - self.peak
         if residual is not None:
-            lead = lead + residual[..., rows, None]
+            lead = lead + chunk.window(residual[..., None])
         return self._replace(total=lead.exp().masked_fill(self.is_empty, 1))
 
 
@@ -56,9 +68,10 @@ class Scores:
         self.dtype, self._device = accumulator_dtype(q), q.device
         *self._batch, _, self._heads, _ = q.shape
         self._kv_heads = k.shape[-2]
+        self._group = self._heads // max(self._kv_heads, 1)
         self.positions = Positions(operands, options)
 
-        self.k, self.v = self.heads_first(k), self.heads_first(v)
+        self.k, self.v = (t.transpose(-2, -3).contiguous().to(self.dtype) for t in (k, v))
         if (is_padding := self.positions.is_padding_key) is not None:
             self.k, self.v = (t.masked_fill(is_padding.mT, 0) for t in (self.k, self.v))
 
@@ -68,13 +81,15 @@ class Scores:
             self._dropout = Dropout(seed, options.dropout_p, self._heads)
             self.gain = self._dropout.gain
 
-    def heads_first(self, tensor: Tensor) -> Tensor:
-        return tensor.transpose(-2, -3).contiguous().to(self.dtype)
+    def rows_of(self, chunk: Chunk, tensor: Tensor) -> Tensor:
+        """Takes `[*B, Sq, H, D]`."""
+        return tensor.transpose(-2, -3)[chunk.queries].contiguous().to(self.dtype)
 
     def _by_group(self, tensor: Tensor) -> Tensor:
         """Stacks the rows of the query heads that share a key head."""
-        rows = tensor.shape[-2] * self._heads // max(self._kv_heads, 1)
-        return tensor.reshape(*self._batch, self._kv_heads, rows, tensor.shape[-1])
+        *items, heads, rows, columns = tensor.shape
+        kv_heads = heads // self._group if self._group else self._kv_heads
+        return tensor.reshape(*items, kv_heads, rows * self._group, columns)
 
     def _multiply(self, per_head: Tensor, per_kv_head: Tensor) -> Tensor:
         """Each query head's matrix times its key head's."""
@@ -84,21 +99,32 @@ class Scores:
     # These seven are all that knows that a chunk's scores form a matrix.
 
     def chunks(self) -> Iterator[Chunk]:
-        return self.positions.chunks()
+        """Of as many heads and items as fit. The heads of an item share the making of its mask."""
+        group, queries = self._group, self.operands.q.shape[-3]
+        for band in self.positions.chunks():
+            size = len(range(queries)[band.rows]) * (band.columns.stop - band.columns.start) * group
+            most = chunk_elements(self._device) // size if size > 0 else _ANY_COUNT
+            for items in boxes(self._batch, most // max(self._kv_heads, 1)):
+                chunk = self._narrowed(replace(band, items=items))
+                for (own,) in boxes([self._kv_heads], most):
+                    heads, hidden = slice(own.start * group, own.stop * group), chunk.hidden
+                    if hidden is not None:
+                        hidden = hidden[broadcast_index(hidden.shape, (heads, ALL, ALL))]
+                    yield replace(chunk, heads=heads, kv_heads=own, hidden=hidden)
 
     def pair(self, chunk: Chunk, rows: Tensor, keys: Tensor) -> Tensor:
         """`rows . keys^T`, of the chunk's rows and all keys."""
-        return self._multiply(rows, keys[..., chunk.columns, :].mT)
+        return self._multiply(rows, keys[chunk.keys].mT)
 
     def weigh(self, chunk: Chunk, weights: Tensor, keys: Tensor) -> Tensor:
         """`weights . keys`"""
-        return self._multiply(weights, keys[..., chunk.columns, :])
+        return self._multiply(weights, keys[chunk.keys])
 
     def gather(self, weights: Tensor, rows: Tensor) -> Tensor:
         """`weights^T . rows`, summed over the query heads of each key head."""
-        if self._heads > self._kv_heads and self.operands.q.dtype == torch.float32:
+        if self._group > 1 and self.operands.q.dtype == torch.float32:
             # One long sum would round more than the inputs do.
-            return exact_product(weights.mT, rows).unflatten(-3, (self._kv_heads, -1)).sum(-3)
+            return exact_product(weights.mT, rows).unflatten(-3, (-1, self._group)).sum(-3)
         return exact_product(self._by_group(weights).mT, self._by_group(rows))
 
     def row_sum(self, values: Tensor) -> Tensor:
@@ -114,10 +140,10 @@ class Scores:
 
     def _padding_rows(self, chunk: Chunk) -> Tensor | None:
         is_padding = self.positions.is_padding_query
-        return None if is_padding is None else is_padding[..., chunk.rows, :]
+        return None if is_padding is None else chunk.window(is_padding)
 
     def scaled_queries(self, chunk: Chunk) -> Tensor:
-        queries = self.heads_first(self.operands.q[..., chunk.rows, :, :]) * self.options.scale
+        queries = self.rows_of(chunk, self.operands.q) * self.options.scale
         is_padding = self._padding_rows(chunk)
         return queries if is_padding is None else queries.masked_fill(is_padding, 0)
 
@@ -152,7 +178,7 @@ class Scores:
         table, details = operands.mask_table, operands.mask_details
         if table is not None and details is not None and options.mask_kind != ENTRY_LISTS:
             rows, columns = positions.query[chunk.rows, 0], positions.key[0, chunk.columns]
-            yield ~_tile_map.visible(table, details, rows, columns)
+            yield ~_tile_map.visible(chunk.of_heads(table), details, rows, columns)
         if positions.key_item is not None:
             yield chunk.of(positions.item) != chunk.of(positions.key_item)
         if positions.is_padding_key is not None:
@@ -160,29 +186,51 @@ class Scores:
         if positions.is_padding_query is not None:
             yield chunk.of(positions.is_padding_query)
 
+    def _is_hidden(self, chunk: Chunk) -> Tensor | None:
+        hidden = list(self._hidden(chunk))
+        return functools.reduce(torch.logical_or, hidden) if hidden else None
+
+    def _narrowed(self, chunk: Chunk) -> Chunk:
+        """Without the columns at each end that none of its rows sees, where that needs no wait."""
+        hidden = self._is_hidden(chunk)
+        if hidden is not None and hidden.is_cpu and _torch.has_values(hidden) and hidden.numel():
+            first, end = chunk.columns.start, chunk.columns.stop
+            hidden = hidden.expand(*hidden.shape[:-1], max(end - first, 0))
+            seen = _span(~hidden)
+            chunk.columns = slice(first + seen.start, first + seen.stop)
+            chunk.hiding = _span(hidden := hidden[..., seen])
+            hidden = hidden[..., chunk.hiding]
+        chunk.hidden = hidden
+        return chunk
+
     def softmax(self, chunk: Chunk, scores: Tensor) -> Softmax:
-        """Takes the scores from `of_products`."""
+        """Takes the scores from `of_products`, and may hide them in place."""
         bias, slopes, sinks = self.operands.bias, self.operands.alibi_slopes, self.operands.sinks
         if bias is not None:
             scores = scores + chunk.of(bias)
         if slopes is not None:
             items = self.slope_items(chunk)
-            slopes = (
-                chunk.of(slopes[..., None, None]) if items is None else slopes[items].mT[..., None]
-            )
+            if items is None:
+                slopes = chunk.of(slopes[..., None, None])
+            else:
+                slopes = slopes[items, chunk.heads].mT[..., None]
             scores = scores - slopes.to(self.dtype) * self.distance(chunk).abs()
-        if hidden := list(self._hidden(chunk)):
-            scores = scores.masked_fill(functools.reduce(torch.logical_or, hidden), -math.inf)
+        if chunk.hiding is not None:
+            scores[..., chunk.hiding].masked_fill_(chunk.hidden, -math.inf)
+        elif chunk.hidden is not None:
+            scores = scores.masked_fill(chunk.hidden, -math.inf)
 
         sink = torch.full((), -math.inf, dtype=self.dtype, device=self._device)
         if sinks is not None:
-            sink = sinks.to(self.dtype)[..., None, None]
+            sink = chunk.window(sinks[..., None, None]).to(self.dtype)
             if (is_padding := self._padding_rows(chunk)) is not None:
                 sink = sink.masked_fill(is_padding, -math.inf)
         peak = torch.maximum(sink.detach(), self.row_max(scores.detach()))
         is_empty = peak == -math.inf
         peak = peak.masked_fill(is_empty, 0)
-        weights, sink_weight = (scores - self.spread(peak)).exp_(), (sink - peak).exp()
+        # A CPU's `exp` is several times slower than `exp2`, and thirty times for minus infinity.
+        weights = (scores - self.spread(peak)).mul_(math.log2(math.e)).exp2_()
+        sink_weight = (sink - peak).exp()
         total = (self.row_sum(weights) + sink_weight).masked_fill(is_empty, 1)
         return Softmax(weights, sink_weight, total, peak, is_empty)
 
