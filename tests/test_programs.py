@@ -115,7 +115,8 @@ def test_the_models_example_times_both_attentions():
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/api.md", "docs/interleaved.md", "docs/masks.md", "docs/sparse.md"]
+    "page",
+    ["README.md", *(f"docs/{n}.md" for n in ("api", "interleaved", "masks", "models", "sparse"))],
 )
 def test_code_in_the_docs_runs(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -112,7 +112,8 @@ def _known_options(
         options["kv_lengths"] = (shift + queries).expand(batch).contiguous()
     elif not 0 <= shift <= keys - queries:
         return None
-    elif shift < keys - queries:
+    # A window's static cache gets lengths even when it is full, or that step would compile anew.
+    elif shift < keys - queries or (queries == 1 and "window" in options):
         options["kv_lengths"] = torch.full((batch,), shift + queries, device=device)
     return options
 
