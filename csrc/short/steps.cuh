@@ -45,6 +45,8 @@ class Feed {
     if (kStages > 1) load(next, stages_[0]);
     for (unsigned count = 0; next.unit < steps_.units; ++count) {
       Position now = next;
+      // Sums that last from step to step leave no registers for the next one's work.
+      if (kIsBackward && kTiling.accumulates) find(now);
       if constexpr (kStages == 1) {
         __syncthreads();
         load(now, stages_[0]);
