@@ -184,9 +184,9 @@ void bind_attention(py::module_& module) {
            })
       .def("set_tile_map",
            [](Params& params, const Tensor& cells, uintptr_t bitmaps, int64_t count,
-              bool is_scattered) {
+              TileMap::Spread spread) {
              const auto [data, strides] = view<OverScores<int32_t>, int32_t>(cells);
-             params.tile_map = {data, strides, pointer<uint32_t>(bitmaps), count, is_scattered};
+             params.tile_map = {data, strides, pointer<uint32_t>(bitmaps), count, spread};
            })
       .def("set_entry_lists",
            [](Params& params, const Tensor& offsets, uintptr_t indices, int64_t entries) {
@@ -279,6 +279,10 @@ PYBIND11_MODULE(_C, module) {
       .value("none", Causal::kNone)
       .value("bottom_right", Causal::kBottomRight)
       .value("top_left", Causal::kTopLeft);
+  py::enum_<TileMap::Spread>(module, "Spread")
+      .value("any", TileMap::Spread::kAny)
+      .value("scattered", TileMap::Spread::kScattered)
+      .value("partial", TileMap::Spread::kPartial);
   py::enum_<Direction>(module, "Direction")
       .value("forward", Direction::kForward)
       .value("backward", Direction::kBackward);

@@ -18,7 +18,7 @@ from ._arguments import (
     require_csr,
     require_pair,
 )
-from ._problem import ENTRY_LISTS, OPEN, TILES, Operands, Options
+from ._problem import ENTRY_LISTS, OPEN, PARTIAL_TILES, TILES, Operands, Options
 from .arch import chosen_arch
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
@@ -87,8 +87,8 @@ def _fit_table(
     q: Tensor,
     scores: Sequence[int],
 ) -> Tensor | None:
-    if details is None or shape is None or not TILES <= kind <= ENTRY_LISTS:
-        raise ValueError("mask_table needs mask_details, mask_shape and a mask_kind from 0 to 2")
+    if details is None or shape is None or not TILES <= kind <= PARTIAL_TILES:
+        raise ValueError("mask_table needs mask_details, mask_shape and a mask_kind from 0 to 3")
     check_device("mask", details, q)
     check_dtype("mask_details", details, (torch.int32,))
     # A rule has a batch, even where q has none.

@@ -9,7 +9,7 @@ from torch import Tensor
 OPEN = -1
 """A side of the window that hides nothing."""
 
-TILES, SCATTERED_TILES, ENTRY_LISTS = range(3)
+TILES, SCATTERED_TILES, ENTRY_LISTS, PARTIAL_TILES = range(4)
 """The kinds of prepared mask. Saved masks and exported programs store these numbers."""
 
 

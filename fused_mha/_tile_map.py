@@ -83,6 +83,11 @@ def is_scattered(cells: Tensor) -> bool:
     return bool(_SMALL_TILE_COST * is_used.sum() < 4 * in_large_tiles.sum())
 
 
+def is_mostly_partial(cells: Tensor) -> bool:
+    """Whether finding the tiles that need no mask would take longer than it saves."""
+    return bool((cells > 0).sum() > 0.9 * cells.numel())
+
+
 def visible(cells: Tensor, bitmaps: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
     """`[..., rows, columns]` bools. A side with a single cell may stand for any length."""
     last_row, last_column = (size - 1 for size in cells.shape[-2:])

@@ -112,6 +112,16 @@ def call_from_function(op: Callable[..., Any], *arguments: object) -> Any:
         return call_below_autograd(op, *arguments)
 
 
+_disabled: Any = functools.cache(torch.compiler.disable)
+
+
+def outside_compiler(function: Callable[P, R]) -> Callable[P, R]:
+    # Importing the compiler takes seconds, and it can follow nothing until that was done.
+    if "torch._dynamo" not in sys.modules:
+        return function
+    return (torch.compiler.disable if torch.compiler.is_compiling() else _disabled)(function)
+
+
 def outside_transforms(function: Callable[P, R]) -> Callable[P, R]:
     """Runs `function` on plain tensors, where neither functorch nor a compiler follows it."""
 
@@ -121,9 +131,7 @@ def outside_transforms(function: Callable[P, R]) -> Callable[P, R]:
             return function(*arguments, **keywords)
 
     def call(*arguments: P.args, **keywords: P.kwargs) -> R:
-        # Importing the compiler takes seconds, and it can follow nothing until that was done.
-        run = torch.compiler.disable(plain) if "torch._dynamo" in sys.modules else plain
-        return run(*arguments, **keywords)
+        return outside_compiler(plain)(*arguments, **keywords)
 
     return call
 

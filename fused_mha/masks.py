@@ -18,7 +18,7 @@ from ._arguments import (
     require_integer,
     require_tensor,
 )
-from ._problem import ENTRY_LISTS, SCATTERED_TILES, TILES, without_repeats
+from ._problem import ENTRY_LISTS, PARTIAL_TILES, SCATTERED_TILES, TILES, without_repeats
 from ._tile_map import CELL
 
 Rule = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -74,6 +74,7 @@ _torch.register_container(
 
 def _from_tile_map(cells: Tensor, bitmaps: Tensor, shape: Sequence[int]) -> PreparedMask:
     kind = SCATTERED_TILES if _tile_map.is_scattered(cells) else TILES
+    kind = PARTIAL_TILES if _tile_map.is_mostly_partial(cells) else kind
     return PreparedMask(cells, bitmaps, tuple(shape), kind)
 
 

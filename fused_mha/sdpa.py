@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import _torch
+from . import _ops, _torch
 from ._arguments import refuse_context_parallel, require_bool, require_tensor
-from .functional import attention
+from ._keywords import op_keywords
 from .masks import PreparedMask
 from .varlen import varlen_attention
 
@@ -87,8 +87,7 @@ def _heads_first_attention(
         return _heads_first_attention(query[None], key, value, enable_gqa, options)[0]
     if not query.shape[:-2] == key.shape[:-2] == value.shape[:-2]:
         query, key, value = _broadcast(query, key, value, enable_gqa)
-    q, k, v = query.transpose(-2, -3), key.transpose(-2, -3), value.transpose(-2, -3)
-    return attention(q, k, v, **options).transpose(-2, -3)
+    return _ops.heads_first_attention(query, key, value, **op_keywords(**options))[0]
 
 
 def _broadcast(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> list[Tensor]:

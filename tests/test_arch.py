@@ -14,6 +14,7 @@ from harness import kernel_family, make_qkv
 import fused_mha
 from fused_mha import use_arch
 from fused_mha._backends import cuda, plan
+from fused_mha._ops import attend
 from fused_mha.arch import chosen_arch
 
 
@@ -58,14 +59,15 @@ def test_compiled_code_follows_the_choice():
 
 
 def test_backward_follows_forward(gpu, monkeypatch):
-    q, k, v = (t.requires_grad_() for t in make_qkv(gpu, torch.float16))
+    q, k, v = (t.requires_grad_() for t in make_qkv(gpu, torch.float16, queries=300))
+    attend._memory_of.cache_clear()
     expected, out = kernel_family(), fused_mha.attention(q, k, v)
     kernels = set()
 
-    def recording(call, q, gpu, backward, run=cuda._run):
+    def recording(call, q, gpu, backward, observe, run=cuda._run):
         launches = plan.make_plan(call.params, gpu, backward).launches
         kernels.update(launch.kernel.partition("_")[0] for launch in launches)
-        return run(call, q, gpu, backward)
+        return run(call, q, gpu, backward, observe)
 
     monkeypatch.setattr(cuda, "_run", recording)
     with use_arch(61):

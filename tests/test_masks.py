@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 
 import fused_mha
 from fused_mha import _tile_map, prepare_mask
+from fused_mha._problem import PARTIAL_TILES, TILES
 
 
 def dense(prepared):
@@ -60,9 +61,20 @@ def test_raw_and_prepared_masks(device, size, shape):
     )
     mask = patchy(shape, device)
     raw = check(q, k, v, mask=mask)["out"]
-    assert torch.equal(
-        check(q, k, v, mask=prepare_mask(mask), reference={"mask": mask})["out"], raw
-    )
+    prepared = prepare_mask(mask)
+    out = check(q, k, v, mask=prepared, reference={"mask": mask})["out"]
+    assert prepared.kind != TILES or torch.equal(out, raw)  # The other kinds may get other tiles.
+
+
+@pytest.mark.parametrize("size", [32, 128])
+@pytest.mark.parametrize("causal", [False, True])
+def test_a_mask_that_touches_nearly_every_tile(device, dtype, size, causal):
+    mask = torch.rand(2, 1, 330, 410, device=device) < 0.3
+    mask[0, :, :64, :128], mask[1, :, 64:128, :64], mask[..., 200, :] = False, True, False
+    prepared = prepare_mask(mask)
+    assert prepared.kind == PARTIAL_TILES
+    qkv = make_qkv(device, dtype, (2,), 330, 410, 4, 2, size)
+    check(*qkv, mask=prepared, causal=causal, reference={"mask": mask, "causal": causal})
 
 
 @pytest.mark.parametrize("kind", [torch.uint8, torch.int16, torch.int32, torch.int64])

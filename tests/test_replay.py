@@ -29,6 +29,32 @@ def test_other_tensors_of_one_layout(gpu, dtype, queries, keys):
         run()
 
 
+def test_the_drop_in_function_is_replayed_in_its_own_layout(gpu):
+    def run(*qkv):
+        out = fused_mha.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
+        gradients = torch.autograd.grad(out.square().sum(), qkv, retain_graph=True)
+        (grad_q,) = torch.autograd.grad(out.square().sum(), qkv[0], create_graph=True)
+        return out.detach().mul_(2), *gradients, *torch.autograd.grad(grad_q.sum(), qkv)
+
+    for index in range(3):
+        tensors = make_qkv(gpu, torch.float32, (2,), 90, 150, 4, 2, 16, 24)
+        qkv = [t.transpose(1, 2).contiguous().requires_grad_() for t in tensors]
+        with mock.patch.object(cuda, "forward", wraps=cuda.forward) as forward:
+            got = run(*qkv)
+        assert index == 0 or not forward.called
+        expected = run(*(t.detach().cpu().double().requires_grad_() for t in qkv))
+        torch.testing.assert_close([t.cpu().double() for t in got], expected, atol=1e-3, rtol=0)
+
+
+def test_options_that_are_changed_on_the_way_are_replayed_too():
+    def run():
+        check(*make_qkv("cuda", torch.float16), bias=torch.randn(33, 33, device="cuda"))
+
+    run()
+    with mock.patch.object(cuda, "forward", side_effect=AssertionError("it was planned again")):
+        run()
+
+
 def test_another_alignment_or_one_tensor_for_several():
     buffer = torch.randn(4, 2 * 200 * 4 * 16 + 8, device="cuda").half()
     for rows, offset in (((0, 0, 0), 0), ((1, 2, 3), 0), ((1, 2, 3), 3), ((3, 1, 1), 8)):

@@ -100,21 +100,21 @@ def test_jagged_nested_tensors(device, dtype, is_causal, heads):
         scaled_dot_product_attention(*(swap(t, 1, 2) for t in nested), is_causal=is_causal), 1, 2
     )
     assert out.shape == nested[0].shape
-    items = zip(
-        *(t.split(o.diff().tolist()) for t, o in zip(packed, offsets, strict=True)), strict=True
-    )
-    expected = torch.cat(
-        [
-            swap(
-                scaled_dot_product_attention(*(swap(t, 0, 1) for t in qkv), is_causal=is_causal),
-                0,
-                1,
-            )
-            for qkv in items
-        ]
-    )
-    got, expected = ((t, *torch.autograd.grad(t.sum(), packed)) for t in (out.values(), expected))
-    torch.testing.assert_close(got, expected)
+
+    def item_by_item(dtype):
+        leaves = [t.detach().to(dtype).requires_grad_() for t in packed]
+        parts = (t.split(o.diff().tolist()) for t, o in zip(leaves, offsets, strict=True))
+        with sdpa_kernel(SDPBackend.MATH):
+            outs = [
+                F.scaled_dot_product_attention(*(swap(t, 0, 1) for t in qkv), is_causal=is_causal)
+                for qkv in zip(*parts, strict=True)
+            ]
+        whole = torch.cat([swap(t, 0, 1) for t in outs])
+        return whole, *torch.autograd.grad(whole.sum(), leaves)
+
+    got = out.values(), *torch.autograd.grad(out.values().sum(), packed)
+    for name, *results in zip("oqkv", got, *map(item_by_item, (torch.float64, dtype)), strict=True):
+        assert_close(name, *results, dtype)
 
 
 def test_compiles_with_dynamic_shapes(device):

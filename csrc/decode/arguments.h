@@ -30,7 +30,7 @@ struct Tiling : fused_mha::Tiling {
 
 /// A unit that a block began and did not finish, if it has `parts`.
 struct Handover {
-  int item, first_row, parts;
+  int block, item, first_row, parts;
 };
 
 struct Decode {
@@ -38,12 +38,16 @@ struct Decode {
   Pages pages;
   cutlass::FastDivmod page_size, group, kv_heads;
   int teams = 0;
+  int64_t steps_per_item = 0;  ///< Or 0, if only the GPU knows the lengths.
 
   /// A block may go on with one unit, and begin another. Each row of those has a line: its output
   /// so far, and then its peak and sum.
   float* partials = nullptr;
   int partial_rows = 0, line = 0;
-  Handover* handovers = nullptr;  ///< One for each block.
+  /// One for each key head and team, or else item, if those are fewer and have one unit each.
+  Handover* handovers = nullptr;
+  int handover_count = 0;
+  bool hands_over_by_item = false;
 
   static constexpr int kLineTail = 8;
 

@@ -42,6 +42,7 @@ class Forward {
     typename Scan::TempStorage scan;
     int64_t first_step;  ///< Within the first item.
     int first_item;
+    int turn;  ///< Blocks that share a multiprocessor should not compute on the same quarter of it.
     ItemWork item;  ///< Here, since accumulators need the registers.
   };
 
@@ -57,6 +58,7 @@ class Forward {
     int item;
     int64_t step, left;
     const int64_t share = find_share(item, step, left);
+    if (threadIdx.x == 0) shared_.turn = hardware_warp() / kWarps;
     Handover handover{};
     while (left > 0) {
       __syncthreads();
@@ -73,18 +75,26 @@ class Forward {
         attend(own.work, unit * kRows, {begin, begin + count * kColumns}, first == 0,
                count == own.steps_each);
         if (first == 0 && count < own.steps_each)
-          handover = {item, unit * kRows,
+          handover = {static_cast<int>(blockIdx.x), item, unit * kRows,
                       static_cast<int>((own.steps_each - count - 1) / share) + 2};
+        if (first == 0 && decode_.hands_over_by_item && threadIdx.x == 0)
+          decode_.handovers[item * decode_.kv_heads.divisor + kv_head_] = handover;
         step += count;
         left -= count;
       }
       ++item;
       step = 0;
     }
-    if (threadIdx.x == 0) decode_.handovers[blockIdx.x] = handover;
+    if (!decode_.hands_over_by_item && threadIdx.x == 0) decode_.handovers[blockIdx.x] = handover;
   }
 
  private:
+  CUTLASS_DEVICE static int hardware_warp() {
+    int warp;
+    asm volatile("mov.u32 %0, %%warpid;" : "=r"(warp));
+    return warp;
+  }
+
   CUTLASS_DEVICE ItemWork item_work(int item) const {
     return {arguments_.scheduler, item, kRows, kColumns};
   }
@@ -94,11 +104,19 @@ class Forward {
     const int items = ItemWork::count(arguments_.scheduler),
               each = cutlass::ceil_div(items, kThreads);
     const int first = min(threadIdx.x * each, items), end = min(first + each, items);
-    int64_t own = 0, before, total;
-    for (int i = first; i < end; ++i) own += item_work(i).steps();
-    Scan(shared_.scan).ExclusiveSum(own, before, total);
+    int64_t own = 0, before, total = items * decode_.steps_per_item;
+    if (!decode_.steps_per_item) {
+      CUTLASS_PRAGMA_NO_UNROLL
+      for (int i = first; i < end; ++i) own += item_work(i).steps();
+      Scan(shared_.scan).ExclusiveSum(own, before, total);
+    }
     const int64_t share = (total - 1) / decode_.teams + 1, start = share * team_;
     left = cutlass::const_min(share, total - start);
+    if (decode_.steps_per_item) {
+      item = start / decode_.steps_per_item;
+      step = start - item * decode_.steps_per_item;
+      return share;
+    }
     if (before <= start && start < before + own) {
       int found = first;
       for (; found + 1 < end && before + item_work(found).steps() <= start; ++found)
@@ -152,7 +170,21 @@ class Forward {
     } else if (channels % kLaneElements == 0) {
       unroll<kPasses>([&](int pass) {
         const Element* const row = row_of(pass);
+#ifdef HINT
+        uint64_t policy;
+        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+        asm volatile(
+            "{ .reg .pred skip; setp.eq.b32 skip, %2, 0;"
+#if HINT == 1
+            "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3; }"
+#else
+            "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, skip; }"
+#endif
+            ::"r"(cute::cast_smem_ptr_to_uint(place(pass))),
+            "l"(row + channel), "r"(int{row && count}), "l"(policy));
+#else
         copy_run_async_if(row && count, row + channel, place(pass));
+#endif
       });
     } else {
       CUTLASS_PRAGMA_NO_UNROLL
@@ -240,8 +272,7 @@ class Forward {
       for (int tile = 0; tile < kSlots - 1; ++tile) request(tile, tile);
     }
 
-    // Blocks that share a multiprocessor should not compute on the same quarter of it.
-    const int own_row = (warp_ + blockIdx.x) % kWarps * kWarpRows;
+    const int own_row = (warp_ + shared_.turn) % kWarps * kWarpRows;
     const bool computes = own_row < kRows && entry_of(first_row + own_row).query < work.stored_rows;
     PerRow<Entry> rows;
     unroll<kLaneRows>([&](int r) { rows[r] = entry_of(first_row + own_row + lane_row(r)); });

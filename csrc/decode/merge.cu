@@ -7,8 +7,6 @@
 namespace fused_mha::decode {
 namespace {
 
-constexpr int kWarps = kThreads / 32;
-
 /// A lane's channels of one row, over some of its keys.
 struct Part {
   Channels values;
@@ -26,19 +24,21 @@ struct Part {
   }
 };
 
-/// Blocks take the rows of what one block of the first kernel handed over. Warps take parts in
-/// turn.
+/// Blocks take the rows of what one block of the first kernel handed over. Groups of lanes take
+/// parts in turn.
 template <class Element>
 __global__ void __launch_bounds__(kThreads)
     merge_kernel(const ForwardArguments<portable::Source> arguments, const Decode decode) {
-  __shared__ Part of_warps[kWarps][32];
+  __shared__ Part of_threads[kThreads];
   await_earlier_kernels();
   if (blockIdx.x + 1 == gridDim.x && blockIdx.y == 0) require_valid(arguments.scheduler.sequences);
   const Handover handover = decode.handovers[blockIdx.x];
   if (handover.parts == 0) return;
   const Work work = ItemWork(arguments.scheduler, handover.item, 1, 1).work;
-  const int warp = threadIdx.x / 32, channels = decode.line - Decode::kLineTail;
-  const int channel = lane_index() * kLaneChannels;
+  const int channels = decode.line - Decode::kLineTail;
+  const int lane_bits = channels > 16 * kLaneChannels ? 5 : 4, groups = kThreads >> lane_bits;
+  const int group = threadIdx.x >> lane_bits, lane = threadIdx.x - (group << lane_bits);
+  const int channel = lane * kLaneChannels;
 
   for (int row = blockIdx.y; row < decode.partial_rows; row += gridDim.y) {
     int head;
@@ -46,17 +46,17 @@ __global__ void __launch_bounds__(kThreads)
     if (query >= work.stored_rows) return;
     head += decode.kv_heads.rem(blockIdx.x) * decode.group.divisor;
 
-    constexpr int kAtOnce =
-        9;  // A round trip serves the 33 teams that an H100 has for 8 key heads.
+    // A round trip serves the 49 teams that an H100 has for 8 key heads.
+    constexpr int kAtOnce = 7;
     Part total = Part::empty();
-    for (int first = warp; first < handover.parts; first += kAtOnce * kWarps) {
+    for (int first = group; first < handover.parts; first += kAtOnce * groups) {
       Part parts[kAtOnce];
       unroll<kAtOnce>([&](int i) {
-        const int part = first + i * kWarps;
+        const int part = first + i * groups;
         parts[i] = Part::empty();
         if (part >= handover.parts) return;
         const float* const line =
-            decode.partial(blockIdx.x + part * decode.kv_heads.divisor, part == 0, row);
+            decode.partial(handover.block + part * decode.kv_heads.divisor, part == 0, row);
         if (channel < channels) parts[i].values = reinterpret_cast<const Channels&>(line[channel]);
         parts[i].peak = line[channels];
         parts[i].sum = line[channels + 1];
@@ -64,12 +64,13 @@ __global__ void __launch_bounds__(kThreads)
       unroll<kAtOnce>([&](int i) { total.add(parts[i]); });
     }
     __syncthreads();
-    of_warps[warp][lane_index()] = total;
+    of_threads[threadIdx.x] = total;
     __syncthreads();
-    if (warp > 0) continue;
-    unroll<kWarps - 1>([&](int i) { total.add(of_warps[i + 1][lane_index()]); });
-    const float factor =
-        close_row(arguments, work, head, query, total.peak, total.sum, lane_index() == 0);
+    if (group > 0) continue;
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int other = 1; other < min(groups, handover.parts); ++other)
+      total.add(of_threads[(other << lane_bits) + lane]);
+    const float factor = close_row(arguments, work, head, query, total.peak, total.sum, lane == 0);
     const Destination& to = arguments.out;
     store_channels(
         factor == 0 ? Channels{} : total.values, factor, to,
@@ -83,10 +84,9 @@ __global__ void __launch_bounds__(kThreads)
 cudaError_t merge(const Params& params, const ForwardArguments<portable::Source>& arguments,
                   const Decode& decode) {
   constexpr int kRowsAtOnce = 16;
-  return launch(
-      for_dtype(params.problem.dtype, [](auto x) { return &merge_kernel<decltype(x)>; }),
-      dim3(decode.teams * decode.kv_heads.divisor, std::min(decode.partial_rows, kRowsAtOnce)),
-      kThreads, params, arguments, decode);
+  return launch(for_dtype(params.problem.dtype, [](auto x) { return &merge_kernel<decltype(x)>; }),
+                dim3(decode.handover_count, std::min(decode.partial_rows, kRowsAtOnce)), kThreads,
+                params, arguments, decode);
 }
 
 }  // namespace fused_mha::decode

@@ -19,7 +19,12 @@ bool has_few_queries(const Params& params) {
 
 const Kernel* find_kernel(const Params& params, DeviceFacts device) {
   const bool is_plain = variant_for(params, Pass::kOut) == Variant::kPlain && !has_tile_map(params);
+  const Problem& problem = params.problem;
+  constexpr int kOneWarp = 16;
+  const int64_t rows = problem.queries * (problem.heads / problem.kv_heads);
   for (const Kernel& kernel : kernel_table()) {
+    // On tensor cores, a tile for one warp is there to let more blocks share a multiprocessor.
+    if (kernel.family != 50 && kernel.tiling.rows == kOneWarp && rows > kOneWarp) continue;
     const bool runs = kernel.family == 50 ||
                       kernel.family == std::min(family_for(device.arch, DType::kFloat16, true), 80);
     if (kernel.method == Method::kDecode && runs && fits(kernel, params.problem, device) &&
@@ -45,6 +50,12 @@ Decode make_decode(const Params& params, const Kernel& kernel, DeviceFacts devic
                 kv_heads};
   decode.teams = static_cast<int>(
       std::clamp<double>(resident_blocks(kernel, device) / kv_heads, 1, most_steps));
+  const int items = static_cast<int>(problem.outer * problem.batch);
+  if (!is_ragged(params))
+    decode.steps_per_item =
+        ItemWork(Scheduler(params, {}, nullptr), 0, tiling.rows, tiling.columns).steps();
+  decode.hands_over_by_item = !is_packed(params) && rows <= tiling.rows && items < decode.teams;
+  decode.handover_count = (decode.hands_over_by_item ? items : decode.teams) * kv_heads;
   decode.partial_rows = std::min(rows, tiling.rows);
   decode.line = cutlass::round_up(static_cast<int>(problem.value_size), 8) + Decode::kLineTail;
   return decode;

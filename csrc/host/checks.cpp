@@ -69,6 +69,7 @@ Status check_pages(const Params& params, Direction direction) {
   const Pages& pages = params.pages;
   if (pages.size < 1 || pages.size > kMaxLength || pages.count < 0 || pages.count > INT_MAX)
     return invalid("the pages' size or count is out of range");
+  if (pages.count == 0) return unsupported("the pages' count is 0");
   if (direction == Direction::kBackward || problem.forward_without_workspace || gathers(params))
     return unsupported("pages serve only a forward with a workspace and no entry_lists");
   if (1.0 * problem.queries * problem.heads / problem.kv_heads > kMaxLength)

@@ -142,8 +142,13 @@ inline bool surveys_bias(const Params& params) {
   return own[kHead] == 1 || (scores >= kManyScores && scores >= kManyUses * volume(own));
 }
 
+inline bool is_scattered(const Params& params) {
+  return params.tile_map.spread == TileMap::Spread::kScattered;
+}
+
 inline bool has_lists(const Params& params) {
-  return has_tile_map(params) || (params.q_segment_ids.data && !gathers(params)) ||
+  const bool may_skip = params.mask.data || params.tile_map.spread != TileMap::Spread::kPartial;
+  return (has_tile_map(params) && may_skip) || (params.q_segment_ids.data && !gathers(params)) ||
          surveys_bias(params);
 }
 

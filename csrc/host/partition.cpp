@@ -83,9 +83,10 @@ double forward_cost(const Params& params, const Kernel& kernel, DeviceFacts devi
   constexpr double kLatencyInRows = 150, kLatencyInColumns = 14;
   const double height = 1.0 * tiling.rows / tiling.columns, steps_per_item = 0.3 + 0.75 * height;
   // Where a diagonal cuts tiles that are not square, whole warpgroups see nothing of their first.
-  const bool varies_by_query = params.mask.strides.query || params.tile_map.strides.query ||
-                               params.q_segment_ids.data ||
-                               (surveys_bias(params) && params.bias.strides.query);
+  const bool varies_by_query =
+      has_lists(params) &&
+      (params.mask.strides.query || params.tile_map.strides.query || params.q_segment_ids.data ||
+       (surveys_bias(params) && params.bias.strides.query));
   const double diagonal = !is_banded(params.problem) && !varies_by_query ? 0
                           : height == 1                                  ? 0.45
                                                                          : 0.75 * height;
@@ -99,7 +100,7 @@ double forward_cost(const Params& params, const Kernel& kernel, DeviceFacts devi
 // The other families multiply at half the speed or less, so there the products are what counts.
 bool should_add_grad_q(const Params& params, const Kernel& kernel) {
   if (kernel.family != 90) return true;
-  if (params.tile_map.is_scattered) return false;
+  if (is_scattered(params)) return false;
   const Tiling& tiling = kernel.tiling;
   constexpr double kKeysPerChannel = 11, kBytesThatStayInCache = 16 << 20;
   const Problem& problem = params.problem;

@@ -23,7 +23,7 @@ const Kernel* find_kernel(const Params& params, Pass pass, Variant variant, int 
     const auto area = [](const Kernel& kernel) {
       return kernel.tiling.rows * kernel.tiling.columns;
     };
-    if (params.tile_map.is_scattered) return area(later) < area(earlier);
+    if (is_scattered(params)) return area(later) < area(earlier);
     if (later.blocks > 1) return false;
     return pass == Pass::kOut &&
            forward_cost(params, later, device) < forward_cost(params, earlier, device);
@@ -115,7 +115,7 @@ class Planner {
     Launch& launch = plan_.launches.emplace_back(Launch{&kernel, Pass::kOut});
     decode::Decode& decode = launch.decode = decode::make_decode(params_, kernel, device_);
     launch.blocks = decode.teams * static_cast<int>(problem_.kv_heads);
-    decode.handovers = reserve<decode::Handover>(launch.blocks);
+    decode.handovers = reserve<decode::Handover>(decode.handover_count);
     decode.partials = reserve<float>(size_t{2} * launch.blocks * decode.partial_rows * decode.line);
   }
 

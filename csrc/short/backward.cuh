@@ -20,6 +20,9 @@ struct Backward {
   static constexpr int kRows = kTiling.rows, kKeys = kTiling.columns;
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
   static constexpr bool kMaySumScores = takes(kTiling.variant, Variant::kBias);
+  /// Registers are left only for the rounded probabilities while dP is made.
+  static constexpr bool kIsCrowded = kTiling.accumulates && kKeys > 64;
+  static_assert(!kIsCrowded || (kTiling.variant == Variant::kPlain && !kTiling.is_split));
 
   struct Shared {
     typename Loads::Stage stages[kTiling.stages];
@@ -63,6 +66,13 @@ struct Backward {
       set_zero(grad_scores);
       Arch::template multiply<kValueSize, kKeys>(grad_out.from(row), v.from(0), grad_scores);
       tile.drop(grad_scores[0], [](int, int) { return 0.0f; });
+      if constexpr (kIsCrowded) {
+        unroll<kKeys / 4>([&](int i) {
+          const float2 pair = widen<Element>(cute::recast<uint32_t>(operand[0])(i));
+          probabilities(2 * i) = pair.x;
+          probabilities(2 * i + 1) = pair.y;
+        });
+      }
       unroll<kLaneRows>([&](int r) {
         float sum = 0;
         unroll<kKeys / 4>([&](int c) {

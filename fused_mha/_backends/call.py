@@ -6,7 +6,15 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from .._problem import ENTRY_LISTS, SCATTERED_TILES, Operands, Options, key_count, without_repeats
+from .._problem import (
+    ENTRY_LISTS,
+    PARTIAL_TILES,
+    SCATTERED_TILES,
+    Operands,
+    Options,
+    key_count,
+    without_repeats,
+)
 from . import layout
 from .entries import Entries, entry_shape
 from .plan import _C, Gpu, c_problem
@@ -147,8 +155,9 @@ class Call:
         if self._mask_kind == ENTRY_LISTS:
             self.params.set_entry_lists(address, pointer, details.shape[1])
         else:
-            is_scattered = self._mask_kind == SCATTERED_TILES
-            self.params.set_tile_map(address, pointer, len(details), is_scattered)
+            spreads = {SCATTERED_TILES: _C.Spread.scattered, PARTIAL_TILES: _C.Spread.partial}
+            spread = spreads.get(self._mask_kind, _C.Spread.any)
+            self.params.set_tile_map(address, pointer, len(details), spread)
 
     def _ask_for_entry_gradients(self, gradient: Tensor) -> None:
         *leading, entries = entry_shape(self._operands)

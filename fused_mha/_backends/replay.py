@@ -5,6 +5,7 @@ as it was, the next such call only allocates its results and passes the new addr
 """
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,15 +13,16 @@ from torch import Tensor
 
 from .. import _backends, _torch
 from .._problem import Gradients, Operands, Options, Upstream
+from . import heads_first
 from .call import Call
 from .plan import _C, direction
 
 
 class _Recording:
-    def __init__(self, call: Call, backward: bool) -> None:
+    def __init__(self, call: Call, backward: bool, results: Sequence[Any]) -> None:
         self._run = _C.Replay(call.params, direction(backward)).run
         self._workspace_bytes = call.workspace_bytes
-        self._layouts = [t if t is None else (t.shape, t.stride(), t.dtype) for t in call.results]
+        self._layouts = [t if t is None else (t.shape, t.stride(), t.dtype) for t in results]
 
     def run(self, inputs: Sequence[Tensor | None]) -> list[Any] | None:
         """The results, unless an input is aligned otherwise this time."""
@@ -42,7 +44,8 @@ class _Recording:
 class Replayer:
     """Serves one set of options, and operands of one layout."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_heads_first: bool = False) -> None:
+        self.is_heads_first = is_heads_first
         self._recordings: dict[Any, _Recording] = {}
 
     def _recorder(self, key: Any, inputs: Sequence[Tensor | None]) -> Any:
@@ -50,14 +53,19 @@ class Replayer:
             tensors = (t for t in (*inputs, *call.results) if t is not None)
             # A copy or a temporary would have another address.
             if call.params.addresses() == [t.data_ptr() for t in tensors]:
-                self._recordings[key] = _Recording(call, backward=key is not None)
+                backward, results = key is not None, call.results
+                if self.is_heads_first:
+                    results = heads_first.turned(results, 3 if backward else 1)
+                self._recordings[key] = _Recording(call, backward, results)
 
         return record
 
     def forward(self, operands: Operands, options: Options) -> Sequence[Any]:
         if (recording := self._recordings.get(None)) and (results := recording.run(operands)):
             return results
-        return _backends.forward(operands, options, self._recorder(None, operands))
+        run: Any = _backends.forward
+        run = partial(heads_first.forward, run) if self.is_heads_first else run
+        return run(operands, options, self._recorder(None, operands))
 
     def backward(
         self, upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool]
@@ -70,4 +78,6 @@ class Replayer:
             return tuple(
                 g if is_wanted else None for g, is_wanted in zip(results, wanted, strict=True)
             )
-        return _backends.backward(upstream, operands, options, wanted, self._recorder(key, inputs))
+        run: Any = _backends.backward
+        run = partial(heads_first.backward, run) if self.is_heads_first else run
+        return run(upstream, operands, options, wanted, self._recorder(key, inputs))

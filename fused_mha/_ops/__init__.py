@@ -4,13 +4,14 @@ from typing import Any
 
 from torch import Tensor
 
+from .._backends.heads_first import turned
 from .._checks import describe, describe_packed
 from .._interleaved_checks import describe_interleaved, describe_stacked
 from .._paged_checks import describe_paged
 from .._sparse_checks import describe_sparse
 from . import sequence_parallel
 from .attend import composite, run
-from .public import define
+from .public import define, entry
 
 # Exported programs store these schemas: they may only gain keywords with defaults.
 _PACKED_KEYWORDS = (
@@ -42,6 +43,10 @@ attention = define(
     "attention",
     f"(Tensor q, Tensor k, Tensor v, *, {_KEYWORDS}) -> (Tensor, Tensor)",
     composite(describe, *"qkv"),
+)
+heads_first_attention = entry(
+    composite(describe, *"qkv", is_heads_first=True),
+    lambda *qkv, **keywords: turned(attention(*turned(qkv, 3), **keywords), 1),
 )
 varlen_attention = define(
     "varlen_attention",

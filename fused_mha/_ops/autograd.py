@@ -6,6 +6,7 @@ operator's own derivative, come from differentiating the PyTorch path. `torch.li
 """
 
 from collections.abc import Iterable, Sequence
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .. import _backends, _torch
-from .._backends import pages
+from .._backends import heads_first, pages
 from .._problem import DIFFERENTIABLE, Gradients, Operands, Options, Upstream
 from . import differentiable, opaque
 
@@ -51,6 +52,8 @@ class FusedAttention(_torch.SingleLevelFunction):  # type: ignore[misc]
         upstream = Upstream(grad_out, grad_lse, out, lse, residual)
         is_plain = not torch.is_grad_enabled() and _torch.is_plain_eager((*upstream, *operands))
         run = ctx.backend.backward if is_plain else opaque.backward
+        if not is_plain and getattr(ctx.backend, "is_heads_first", False):
+            run = partial(heads_first.backward, run)
         wanted = list(ctx.needs_input_grad[2 : 2 + DIFFERENTIABLE])
         repeats = ctx.options.packed - 1  # Of one tensor, whose first place gets the gradient.
         wanted[3 - repeats : 3] = [False] * repeats

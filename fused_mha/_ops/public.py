@@ -20,14 +20,18 @@ def define(name: str, signature: str, composite: Callable[..., Any]) -> Callable
     LIBRARY.define(name + signature, tags=TAGS)
     for key in _torch.COMPOSITE_KEYS:
         LIBRARY.impl(name, partial(composite, False), key)
-    operator = getattr(torch.ops.fused_mha, name)
+    return entry(composite, getattr(torch.ops.fused_mha, name))
 
+
+def entry(composite: Callable[..., Any], operator: Callable[..., Any]) -> Callable[..., Any]:
     def call(*arguments: Any, **keywords: Any) -> Any:
         tensors = [each for each in (*arguments, *keywords.values()) if isinstance(each, Tensor)]
-        if _torch.is_plain_eager(tensors):
+        is_plain = _torch.is_plain_eager(tensors)
+        for tensor in tensors[1:]:
+            if tensor.layout == torch.sparse_csr:  # No compiler or transform can pass it on.
+                return _torch.outside_compiler(composite)(is_plain, *arguments, **keywords)
+        if is_plain:
             return composite(True, *arguments, **keywords)
-        if any(t.layout == torch.sparse_csr for t in tensors):  # Transforms cannot pass it on.
-            return composite(False, *arguments, **keywords)
         if not torch.compiler.is_compiling() and any(map(_torch.is_dtensor, tensors)):
             return composite(False, *arguments, **keywords)  # Inference mode would hide it.
         return operator(*arguments, **keywords)

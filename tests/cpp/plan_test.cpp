@@ -75,7 +75,7 @@ TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
             params.problem.dropout_p = route / 3 == 2 || route / 3 == 7 ? 0.1 : 0;
             params.problem.softcap = route / 3 == 3 || route / 3 == 4 ? 30 : 0;
             if (route / 3 == 5)
-              params.tile_map = {&kEmptyCell, {}, &kSeed, 1, /*is_scattered=*/true};
+              params.tile_map = {&kEmptyCell, {}, &kSeed, 1, TileMap::Spread::kScattered};
             if (route / 3 >= 6) params.entry_lists = {&kOffset};
             params.seeds.data = &kSeed;
             for (const Launch& launch : planned(params, direction, arch).launches) {
@@ -86,7 +86,8 @@ TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
               EXPECT_NE(family_takes(kernel.family, dtype), kernel.tiling.is_split);
               EXPECT_GE(kernel.tiling.head_size, head_size);
               EXPECT_GE(kernel.tiling.value_size * value_slices(kernel.tiling), value_size);
-              EXPECT_FALSE(problem.deterministic && launch.pass == Pass::kDqDkDv);
+              EXPECT_FALSE(problem.deterministic && launch.pass == Pass::kDqDkDv &&
+                           kernel.method == Method::kTiles);
             }
           }
         }

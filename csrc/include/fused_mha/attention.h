@@ -121,11 +121,18 @@ struct TileMap {
   static constexpr int kCellSize = 64;
   static constexpr int32_t kEmpty = 0, kFull = -1;
 
+  /// A hint for speed.
+  enum class Spread : uint8_t {
+    kAny,
+    kScattered,  ///< Most cells in use have empty neighbours.
+    kPartial,    ///< Nearly all cells have a bitmap.
+  };
+
   const int32_t* cells = nullptr;
   ScoreStrides strides;
   const uint32_t* bitmaps = nullptr;
-  int64_t bitmap_count = 0;   ///< Required beside a `Mask`. No two cells may then share a bitmap.
-  bool is_scattered = false;  ///< A hint that most cells in use have empty neighbours.
+  int64_t bitmap_count = 0;  ///< Required beside a `Mask`. No two cells may then share a bitmap.
+  Spread spread = Spread::kAny;
 };
 
 /// A very sparse mask, as lists of the visible scores. None may be listed twice.
