@@ -138,7 +138,7 @@ def outside_transforms(function: Callable[P, R]) -> Callable[P, R]:
 
 def group(name: str) -> Any:
     """Operators take a process group by its name."""
-    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[arg-type]
+    return torch.distributed.distributed_c10d._resolve_process_group(name)  # type: ignore[attr-defined, arg-type]
 
 
 def is_dtensor(tensor: object) -> bool:

@@ -156,7 +156,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
                 options["bias"] = options["bias"] + mask if "bias" in options else mask
         return options
 
-    def _attend_nested(self, x: Tensor, options: dict[str, Any]) -> Tensor:
+    def _attend_nested(self, x: Any, options: dict[str, Any]) -> Tensor:
         items = x.unbind()
         lengths, rows = [len(item) for item in items], torch.cat(items)
         offsets = torch.tensor([0, *lengths]).cumsum(0)

@@ -11,7 +11,9 @@ Status find_built(int arch, DType dtype, const Kernel*& found) {
   const int family = family_for(arch, dtype, /*may_split=*/true);
   for (const Kernel& kernel : kernel_table()) {
     found = &kernel;
-    if (kernel.method == Method::kTiles && kernel.family == family && kernel.function(dtype))
+    // The largest heads' kernels are also built for later GPUs.
+    if (kernel.method == Method::kTiles && kernel.family == family &&
+        kernel.tiling.head_size <= 256 && kernel.function(dtype))
       return {};
   }
   return no_kernels(family);

@@ -51,10 +51,11 @@ class _Sum:
 
     def add(self, part: Tensor, chunk: Chunk, missing: int = 0) -> None:
         """To a result that broadcasts to the scores, but for their last `missing` dimensions."""
-        self._add(part, lambda total: chunk.window(total[(..., *[None] * missing)]))
+        self._add(part, lambda total: chunk.window(total.view(*total.shape, *[1] * missing)))
 
     def add_rows(self, place: Sequence[slice], heads_first: Tensor, index: Any) -> None:
-        self._add(heads_first, lambda total: total[(..., *place)].transpose(-2, -3)[index])
+        own: Any = ..., *place
+        self._add(heads_first, lambda total: total[own].transpose(-2, -3)[index])
 
     def total(self, dtype: torch.dtype) -> Tensor:
         assert self._total is not None

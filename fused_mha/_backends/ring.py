@@ -187,20 +187,20 @@ def backward(
     group, dtype = _torch.group(options.ring), accumulator_dtype(operands.q)
     inputs: Sequence[Any] = operands[: len(wanted)]
     of_blocks = [True, True, True, *wanted[3:5], False]
-    grad_q, grad_k, grad_v, grad_bias, grad_slopes, _ = sums = [
+    sums: list[Any] = [
         t.new_zeros(t.shape, dtype=dtype) if is_made else None
         for t, is_made in zip(inputs, of_blocks, strict=True)
     ]
-    wait = None
+    grad_q, grad_k, grad_v, grad_bias, grad_slopes, _ = sums
+    by_row: Sequence[Any] = upstream.grad_lse, upstream.lse, upstream.lse_residual
+    wait: Any = None
     for visit in _visits(group, operands.k, operands.v):
         of_keys = []
         for _, local, whole, own, own_options in _blocks(operands, options, visit):
             grad_out, out = (t[..., local.rows, :, :] for t in (upstream.grad_out, upstream.out))
-            grad_lse, lse, residual = (
-                t if t is None else t[..., local.rows] for t in (upstream[1], *upstream[3:])
-            )
-            parts = run(
-                Upstream(grad_out, grad_lse, out, lse, residual),
+            own_rows: list[Any] = [t if t is None else t[..., local.rows] for t in by_row]
+            parts: Any = run(
+                Upstream(grad_out, own_rows[0], out, *own_rows[1:]),
                 own._replace(sinks=None),
                 own_options._replace(is_key_shard=True),
                 of_blocks,
@@ -217,7 +217,7 @@ def backward(
             grad_k[..., columns, :, :].add_(part_of_k)
             grad_v[..., columns, :, :].add_(part_of_v)
         wait = _pass_on(group, (grad_k, grad_v))
-    sums[5] = _grad_sinks(upstream, operands.sinks) if wanted[5] else None
+    sums[5] = _grad_sinks(upstream, inputs[5]) if wanted[5] else None
     sums[1:3] = wait()
     return tuple(
         empty_like(t).copy_(total) if is_wanted else None

@@ -16,7 +16,7 @@ def _cuts(operands: Operands, mesh: Any) -> list[int | None]:
     q, k = operands.q, operands.k
     for name, tensor in zip("qkv", operands, strict=False):
         placements = tensor.placements if isinstance(tensor, DTensor) else ()
-        if any(getattr(each, "dim", None) == tensor.dim() - 3 for each in placements):
+        if any(getattr(each, "dim", None) == q.dim() - 3 for each in placements):
             raise NotImplementedError(
                 f"{name} is sharded by sequence, in an order that a DTensor does not tell: "
                 "pass the local shards to fused_mha.distributed.ring_attention"

@@ -33,7 +33,10 @@ def entry(composite: Callable[..., Any], operator: Callable[..., Any]) -> Callab
         if is_plain:
             return composite(True, *arguments, **keywords)
         if not torch.compiler.is_compiling() and any(map(_torch.is_dtensor, tensors)):
-            return composite(False, *arguments, **keywords)  # Inference mode would hide it.
+            # In inference mode the operator would hide them, and a parameter can have no views.
+            has_grad = torch.is_grad_enabled()
+            with torch.inference_mode(False), torch.set_grad_enabled(has_grad):
+                return composite(False, *arguments, **keywords)
         return operator(*arguments, **keywords)
 
     return call

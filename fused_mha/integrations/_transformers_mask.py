@@ -148,7 +148,7 @@ def make_mask(
 ) -> Mask:
     if isinstance(attention_mask, Mask):  # `generate` makes it ahead, for a static cache.
         return attention_mask
-    arguments = {
+    arguments: dict[str, Any] = {
         "batch_size": batch_size,
         "q_length": q_length,
         "kv_length": kv_length,
@@ -163,10 +163,10 @@ def make_mask(
     shape = batch_size, q_length, kv_length
     options = _known_options(mask_function, q_offset - kv_offset, shape, device)
     if options is None:
-        visible = masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False)
+        visible: Any = masking_utils.sdpa_mask(**arguments, allow_is_causal_skip=False)
         is_reused = q_length > 1 and _torch.may_wait_for(visible)
         options = {"mask": prepare_mask(visible) if is_reused else visible}
     elif attention_mask is not None:
-        is_token = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
+        is_token: Any = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
         _hide_padding(options, is_token[:, kv_offset : kv_offset + kv_length].bool(), q_length)
     return Mask(options, arguments)

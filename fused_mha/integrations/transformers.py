@@ -29,7 +29,7 @@ def register() -> None:
 _refused_by_file: dict[str, tuple[str, ...]] = {}
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _refused_keywords(file: str) -> tuple[str, ...]:
     if file not in _refused_by_file:
         eager = getattr(sys.modules.get(file), "eager_attention_forward", attend)

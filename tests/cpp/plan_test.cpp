@@ -62,6 +62,7 @@ TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
                                      {104, 104},
                                      {136, 136},
                                      {2, 6144},
+                                     {24, 6144},
                                      {6144, 6144}}) {
           Problem problem = problem_of(keys, head_size, value_size);
           problem.queries = queries;
@@ -163,7 +164,8 @@ TEST(Plan, NamesWhatIsWrong) {
 
 TEST(IsSupported, FollowsWhatWasBuilt) {
   for (const Kernel& kernel : kernel_table()) {
-    if (kernel.function(DType::kFloat16)) {
+    if (kernel.method == Method::kTiles && kernel.tiling.head_size <= 256 &&
+        kernel.function(DType::kFloat16)) {
       EXPECT_TRUE(is_supported(kernel.family, DType::kFloat16));
     }
   }
