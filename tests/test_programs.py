@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import wave
+from itertools import islice
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from fused_mha.bench.__main__ import main as bench
 from fused_mha.bench.cases import parse_case
 from fused_mha.bench.entrants import Entrant, entrants_for
 from fused_mha.bench.measure import MODES, measure
+from fused_mha.bench.sweep import random_cases
 
 ROOT = Path(__file__).parents[1]
 
@@ -29,6 +31,14 @@ def test_bench_writes_a_table_json_and_a_chart(tmp_path, capsys):
     best = min(t["microseconds"] for t in times.values() if t["is_peer"] and not t["failure"])
     speed_up = best / times["fused_mha"]["microseconds"]
     assert results["geometric_means"]["custom training"] == pytest.approx(speed_up)
+
+
+def test_the_sweep_is_repeatable_and_varied():
+    first, second = (list(islice(random_cases(), 200)) for _ in range(2))
+    assert first == second
+    assert {8, 512} < {case.head_size for case in first}
+    assert {1, 2**15} < {length for case in first for length in (case.queries, case.keys)}
+    assert {case.dtype for case in first} == {"float16", "bfloat16", "float32"}
 
 
 def test_bench_gives_no_time_to_a_wrong_or_refusing_peer(device):

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ import torch
 from .cases import CASES, Case, parse_case
 from .entrants import entrants_for
 from .measure import MODES, measure
+from .sweep import random_cases
 
 try:
     from tqdm import tqdm
@@ -33,6 +35,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="B,S,H,D",
         help="a shape of your own; a/b gives queries/keys, heads/key heads or D/Dv",
     )
+    add("--random", type=int, default=0, metavar="N", help="the first N of a seeded sweep")
     add("--causal", action="store_true", help="for --shape")
     add("--dtype", choices=["bfloat16", "float16", "float32"], help="in place of each case's own")
     add("--mode", choices=MODES, help="by default both")
@@ -46,15 +49,18 @@ def _cases(arguments: argparse.Namespace) -> list[Case]:
     known = dict.fromkeys(name for case in CASES for name in (case.family, case.name))
     if unknown := [name for name in arguments.names if name not in known]:
         raise ValueError(f"no family or case {unknown[0]!r}; there are: {', '.join(known)}")
-    if not arguments.shape:
-        if arguments.causal:
-            raise ValueError("--causal needs --shape")
-        if not arguments.names and not torch.cuda.is_available():
-            raise ValueError("all cases would take hours on a CPU; try --shape 2,512,8,64")
-    names = set(arguments.names or ([] if arguments.shape else known))
+    if arguments.causal and not arguments.shape:
+        raise ValueError("--causal needs --shape")
+    if arguments.random < 0:
+        raise ValueError(f"--random must not be negative, got {arguments.random}")
+    takes_all = not (arguments.names or arguments.shape or arguments.random)
+    if takes_all and not torch.cuda.is_available():
+        raise ValueError("all cases would take hours on a CPU; try --shape 2,512,8,64")
+    names = set(known if takes_all else arguments.names)
     cases = [case for case in CASES if {case.family, case.name} & names] + [
         parse_case(shape, "custom", shape, arguments.causal) for shape in arguments.shape
     ]
+    cases += islice(random_cases(), arguments.random)
     return [replace(case, dtype=arguments.dtype or case.dtype) for case in cases]
 
 
