@@ -12,6 +12,7 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree as pytree
 
 P = ParamSpec("P")
@@ -55,15 +56,41 @@ def is_plain_eager(tensors: Iterable[object]) -> bool:
     )
 
 
+def _without_gradients(tensor: Tensor) -> Tensor:
+    while torch._C._functorch.is_gradtrackingtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
 def has_values(tensor: Tensor) -> bool:
     """Whether a tensor can be read on the host: it is not traced, mapped or without data."""
     if torch.compiler.is_compiling():
         return False
-    while torch._C._functorch.is_gradtrackingtensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+    tensor = _without_gradients(tensor)
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     is_traced = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
     return type(tensor) in _PLAIN_TYPES and not (is_wrapped or is_traced or tensor.is_meta)
+
+
+def values_of(tensor: Tensor) -> list[Any]:
+    """Of one that `has_values`. In 2.6, `tolist` fails inside a transform."""
+    with torch._C._DisableFuncTorch():
+        return _without_gradients(tensor).tolist()
+
+
+class MappedIndices(torch.overrides.TorchFunctionMode):
+    """Lets single mapped numbers be indices, which 2.6 would try to read."""
+
+    def __torch_function__(
+        self, function: Any, _: object, arguments: Any = (), keywords: Any = None
+    ) -> Any:
+        if function is not Tensor.__getitem__:
+            return function(*arguments, **keywords or {})
+        tensor, index = arguments
+        index = index if isinstance(index, tuple) else (index,)
+        if not all(isinstance(i, Tensor) or type(i) is int for i in index):
+            return function(*arguments)
+        return torch.ops.aten.index(tensor, [torch.as_tensor(i) for i in index])
 
 
 def register_container(
@@ -89,6 +116,7 @@ def register_container(
         serialized_type_name=f"fused_mha.{kind.__name__}",
         flatten_with_keys_fn=with_keys,
     )
+    register_pytree_flatten_spec(kind, lambda value, _: without_keys(value)[0])
 
 
 def has_tangent(tensor: Tensor) -> bool:

@@ -93,7 +93,8 @@ def _rule_reader(rule: Rule, heads: int) -> Callable[..., Tensor]:
         rule = torch.vmap(rule, dims)
 
     def read(units: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        result = rule(units // heads, units % heads, rows, columns)
+        with _torch.MappedIndices():
+            result = rule(units // heads, units % heads, rows, columns)
         check_mask_dtype("a rule's result", result)
         if result.dim() != 3:
             raise ValueError(f"a rule must return one value, got {list(result.shape[3:])}")

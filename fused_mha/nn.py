@@ -60,7 +60,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         projections = [self._batch_first(t) for t in self._project(query, key, value)]
         batch, queries, keys = *projections[0].shape[:2], projections[-1].shape[1]
         shape = (batch, self.num_heads, queries, keys)
-        options |= self._mask_options(key_padding_mask, attn_mask, is_causal, shape)
+        options.update(self._mask_options(key_padding_mask, attn_mask, is_causal, shape))
 
         weights = None
         if len(projections) < 3 and not need_weights and not self._extra_keys():
@@ -107,14 +107,16 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         )
         sizes = [count * width for count in counts]
 
-        def split(tensor: Tensor | None) -> Any:
+        def split(tensor: Any) -> Any:
             return [tensor] * 3 if tensor is None or counts == [3] else tensor.split(sizes)
 
         apart = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
         parts = (query, key, value), apart if weight is None else split(weight), split(bias)
         return [
-            F.linear(*arguments).unflatten(-1, (count, self.num_heads, self.head_dim))
-            for count, *arguments in zip(counts, *parts, strict=False)
+            F.linear(*[part[i] for part in parts]).unflatten(
+                -1, (count, self.num_heads, self.head_dim)
+            )
+            for i, count in enumerate(counts)
         ]
 
     def _batch_first(self, projection: Tensor) -> Tensor:

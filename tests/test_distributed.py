@@ -41,7 +41,10 @@ def join(path, rank, size):
 
 def seeded(function, *arguments):
     torch.manual_seed(0)
-    function(*arguments)
+    try:
+        function(*arguments)
+    except Exception as error:  # The compiler's errors cannot be unpickled, and would end the pool.
+        raise AssertionError(str(error)) from error
 
 
 @pytest.fixture(scope="module", params=[2, 4])

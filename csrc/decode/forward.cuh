@@ -170,21 +170,7 @@ class Forward {
     } else if (channels % kLaneElements == 0) {
       unroll<kPasses>([&](int pass) {
         const Element* const row = row_of(pass);
-#ifdef HINT
-        uint64_t policy;
-        asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-        asm volatile(
-            "{ .reg .pred skip; setp.eq.b32 skip, %2, 0;"
-#if HINT == 1
-            "cp.async.cg.shared.global.L2::cache_hint.L2::128B [%0], [%1], 16, skip, %3; }"
-#else
-            "cp.async.cg.shared.global.L2::256B [%0], [%1], 16, skip; }"
-#endif
-            ::"r"(cute::cast_smem_ptr_to_uint(place(pass))),
-            "l"(row + channel), "r"(int{row && count}), "l"(policy));
-#else
         copy_run_async_if(row && count, row + channel, place(pass));
-#endif
       });
     } else {
       CUTLASS_PRAGMA_NO_UNROLL
