@@ -29,7 +29,7 @@ from .._problem import (
 )
 from .chunks import Chunk
 from .entries import EntryScores
-from .scores import Scores
+from .scores import Scores, update
 
 
 def _zeros_as(part: Tensor, layout: Tensor) -> Tensor:
@@ -120,7 +120,7 @@ def _add_gradients(
     softmax = scores.softmax(chunk, capped)
     if options.is_key_shard:
         softmax = softmax.within(upstream.lse, upstream.lse_residual, chunk)
-    probabilities = softmax.weights / scores.spread(softmax.total)
+    probabilities = update(softmax.weights, "div", scores.spread(softmax.total))
     grad_out = scores.rows_of(chunk, upstream.grad_out)
     grad_out = grad_out.masked_fill(softmax.is_empty, 0) * scores.gain
     if "v" in add:
@@ -128,14 +128,15 @@ def _add_gradients(
         add["v"](grad_v, chunk.keys)
 
     grad_probabilities = scores.drop(chunk, scores.pair(chunk, grad_out, scores.v))
+    weighted = update(grad_probabilities, "mul", probabilities)
     if options.is_key_shard:
         out = scores.rows_of(chunk, upstream.out)
         delta = (grad_out * out).sum(-1, keepdim=True) / scores.gain
     else:
-        delta = scores.row_sum(probabilities * grad_probabilities)
+        delta = scores.row_sum(weighted)
     if upstream.grad_lse is not None:
         delta = delta - chunk.window(upstream.grad_lse[..., None]).masked_fill(softmax.is_empty, 0)
-    grad_scores = probabilities * (grad_probabilities - scores.spread(delta))
+    grad_scores = update(weighted, "addcmul", probabilities, scores.spread(-delta))
 
     if "sinks" in add:
         add["sinks"](-(softmax.sink_weight / softmax.total * delta), chunk, 2)

@@ -29,6 +29,12 @@ def exact_product(a: Tensor, b: Tensor) -> Tensor:
     return a @ b
 
 
+def update(tensor: Tensor, method: str, *others: Tensor) -> Tensor:
+    """May use up `tensor`. On a CPU, fresh memory costs more than the arithmetic."""
+    is_free = not (_torch.is_transformed() or any(t.requires_grad for t in (tensor, *others)))
+    return getattr(tensor, method + "_" if is_free else method)(*others)
+
+
 def _span(flags: Tensor) -> slice:
     """From the first column in which any is set to the last."""
     if flags.numel() == 0:
@@ -204,7 +210,7 @@ class Scores:
         return chunk
 
     def softmax(self, chunk: Chunk, scores: Tensor) -> Softmax:
-        """Takes the scores from `of_products`, and may hide them in place."""
+        """Takes the scores from `of_products`, and uses them up."""
         bias, slopes, sinks = self.operands.bias, self.operands.alibi_slopes, self.operands.sinks
         if bias is not None:
             scores = scores + chunk.of(bias)
@@ -229,7 +235,7 @@ class Scores:
         is_empty = peak == -math.inf
         peak = peak.masked_fill(is_empty, 0)
         # A CPU's `exp` is several times slower than `exp2`, and thirty times for minus infinity.
-        weights = (scores - self.spread(peak)).mul_(math.log2(math.e)).exp2_()
+        weights = update(scores, "sub", self.spread(peak)).mul_(math.log2(math.e)).exp2_()
         sink_weight = (sink - peak).exp()
         total = (self.row_sum(weights) + sink_weight).masked_fill(is_empty, 1)
         return Softmax(weights, sink_weight, total, peak, is_empty)
