@@ -34,7 +34,8 @@ def test_the_drop_in_function_is_replayed_in_its_own_layout(gpu):
         out = fused_mha.scaled_dot_product_attention(*qkv, is_causal=True, enable_gqa=True)
         gradients = torch.autograd.grad(out.square().sum(), qkv, retain_graph=True)
         (grad_q,) = torch.autograd.grad(out.square().sum(), qkv[0], create_graph=True)
-        return out.detach().mul_(2), *gradients, *torch.autograd.grad(grad_q.sum(), qkv)
+        second = torch.autograd.grad(grad_q.sum(), qkv)
+        return out.mul_(2).detach(), *gradients, *second
 
     for index in range(3):
         tensors = make_qkv(gpu, torch.float32, (2,), 90, 150, 4, 2, 16, 24)
