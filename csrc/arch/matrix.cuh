@@ -82,7 +82,9 @@ struct alignas(128) SwizzledTile {
 
   /// `row` is a multiple of 8.
   CUTLASS_DEVICE Side<true> from(int row) const { return {elements + row * kPanel, 0}; }
-  CUTLASS_DEVICE Side<false> transposed_from(int column) const { return {elements, column}; }
+  CUTLASS_DEVICE Side<false> transposed_from(int column, int row = 0) const {
+    return {elements + row * kPanel, column};
+  }
 };
 
 /// A warp's accumulators for `kRows x kColumns`, one per 16 rows.

@@ -1,7 +1,8 @@
 // Attention forward for few queries, or over pages. See `decode/arguments.h`.
 //
 // All threads load. Tiles of K and V take turns in one ring of slots, and a barrier comes before
-// each. A warp owns 16 rows, so with few rows one warp computes: that keeps up with memory.
+// each. A warp owns 16 rows. If a tile has no more, each warp takes a quarter of its keys instead,
+// since one alone falls behind memory, and the first warp adds up their results.
 #pragma once
 
 #include <cub/block/block_scan.cuh>
@@ -24,6 +25,8 @@ class Forward {
   static constexpr int kChannels = kTiling.head_size, kWarps = kThreads / 32;
   /// The plain variant takes only a scale, edges and sinks.
   static constexpr bool kIsAny = kTiling.variant == Variant::kAny;
+  static constexpr bool kSharesKeys = Arch::kChains && kRows == kWarpRows;
+  static constexpr int kOwnColumns = kSharesKeys ? kColumns / kWarps : kColumns;
   static_assert(kTiling.value_size == kChannels && (kSlots > 1) == Arch::kAsyncLoads);
 
   template <int kHeight>
@@ -258,7 +261,8 @@ class Forward {
       for (int tile = 0; tile < kSlots - 1; ++tile) request(tile, tile);
     }
 
-    const int own_row = (warp_ + shared_.turn) % kWarps * kWarpRows;
+    const int own_row = kSharesKeys ? 0 : (warp_ + shared_.turn) % kWarps * kWarpRows;
+    const int own_column = kSharesKeys ? warp_ * kOwnColumns : 0;
     const bool computes = own_row < kRows && entry_of(first_row + own_row).query < work.stored_rows;
     PerRow<Entry> rows;
     unroll<kLaneRows>([&](int r) { rows[r] = entry_of(first_row + own_row + lane_row(r)); });
@@ -272,11 +276,12 @@ class Forward {
     softmax.begin_empty();
 
     for (int tile = 0; tile < tiles; tile += 2) {
-      const int column = keys.begin + tile / 2 * kColumns, first_key = column + 2 * quad_lane();
-      cute::array<Operand<Stored, kColumns>, 1> weights;
+      const int column = keys.begin + tile / 2 * kColumns + own_column,
+                first_key = column + 2 * quad_lane();
+      cute::array<Operand<Stored, kOwnColumns>, 1> weights;
       const auto& k = receive(tile);
       if (computes) {
-        constexpr int kLaneColumns = kColumns / 4;
+        constexpr int kLaneColumns = kOwnColumns / 4;
         // Or each option's addresses are worked out before the loop, and spill.
         unroll<kLaneRows>([&](int r) {
           asm volatile("" : "+r"(rows[r].head), "+r"(stand_ins[r]));
@@ -287,11 +292,12 @@ class Forward {
               return Entry{r ? rows[1].head : rows[0].head, r ? stand_ins[1] : stand_ins[0],
                            first_key + c / 2 * 8 + c % 2};
             });
-        uint32_t visible = is_partial(column, kColumns, full) ? scorer.within_edges() : ~0u;
+        uint32_t visible = is_partial(column, kOwnColumns, full) ? scorer.within_edges() : ~0u;
         if (kIsAny) visible = scorer.unmasked(visible);
-        WarpSums<kWarpRows, kColumns> scores;
+        WarpSums<kWarpRows, kOwnColumns> scores;
         set_zero(scores);
-        Arch::template multiply<kChannels, kColumns>(shared_.q.from(own_row), k.from(0), scores);
+        Arch::template multiply<kChannels, kOwnColumns>(shared_.q.from(own_row), k.from(own_column),
+                                                        scores);
         scorer.template score<kIsAny>(
             [&](int i) -> float& { return by_row(scores[0])(i / kLaneColumns, i % kLaneColumns); },
             visible, [](float, int) {});
@@ -307,8 +313,8 @@ class Forward {
       constexpr int kChunk = 64;
       unroll<kChannels / kChunk>([&](int chunk) {
         const auto add = [&](const auto& left) {
-          Arch::template multiply<kColumns, kChunk>(left, v.transposed_from(chunk * kChunk), output,
-                                                    chunk * kChunk);
+          Arch::template multiply<kOwnColumns, kChunk>(
+              left, v.transposed_from(chunk * kChunk, own_column), output, chunk * kChunk);
         };
         if constexpr (Arch::kChains) {
           add(weights);
@@ -319,7 +325,11 @@ class Forward {
     }
     if (!computes) return;
 
-    const RowTotals totals = softmax.totals(Scale{});
+    RowTotals totals = softmax.totals(Scale{});
+    if constexpr (kSharesKeys) {
+      add_up_warps(output[0], totals);
+      if (warp_ > 0) return;
+    }
     unroll<kLaneRows>([&](int r) {
       const bool exists = rows[r].query < work.stored_rows;
       if (is_whole) {
@@ -341,6 +351,45 @@ class Forward {
           reinterpret_cast<float2&>(line[to.channels]) = {totals.peak[r], totals.sum[r]};
       }
     });
+  }
+
+  /// Into the first. No load is under way any more, so the slots can hold the others' results.
+  CUTLASS_DEVICE void add_up_warps(Accumulator<kChannels>& output, RowTotals& totals) const {
+    struct Result {
+      alignas(16) float output[kWarpRows * kChannels];
+      RowTotals totals[32];
+    };
+    static_assert(kWarps * sizeof(Result) <= sizeof(shared_.slots));
+    Result* const results = reinterpret_cast<Result*>(shared_.slots);
+    __syncthreads();
+    results[warp_].totals[lane_index()] = totals;
+    __syncthreads();
+    PerRow<float> factor;
+    unroll<kLaneRows>([&](int r) {
+      const auto of = [&](int warp) -> const RowTotals& {
+        return results[warp].totals[lane_index()];
+      };
+      float peak = -INFINITY;
+      unroll<kWarps>([&](int warp) { peak = fmaxf(peak, of(warp).peak[r]); });
+      factor[r] = __expf(totals.peak[r] - or_zero(peak));
+      totals.peak[r] = peak;
+      totals.sum[r] = 0;
+      unroll<kWarps>([&](int warp) {
+        totals.sum[r] += of(warp).sum[r] * __expf(of(warp).peak[r] - or_zero(peak));
+      });
+    });
+    map_elements(output, [&](float value, int r, int) { return value * factor[r]; });
+    if (warp_ > 0) store_blocks(output, results[warp_].output);
+    __syncthreads();
+    CUTLASS_PRAGMA_NO_UNROLL
+    for (int other = 1; warp_ == 0 && other < kWarps; ++other) {
+      const float4* const from = reinterpret_cast<const float4*>(results[other].output);
+      unroll<kChannels / 8>([&](int i) {
+        const float4 four = from[32 * i + lane_index()];
+        const float terms[] = {four.x, four.y, four.z, four.w};
+        unroll<4>([&](int j) { output(4 * i + j) += terms[j]; });
+      });
+    }
   }
 
   /// Deals row `r` out to its quad, 8 adjacent channels at a time, and uses them if it `exists`.

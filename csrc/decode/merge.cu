@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads)
     if (query >= work.stored_rows) return;
     head += decode.kv_heads.rem(blockIdx.x) * decode.group.divisor;
 
-    // A round trip serves the 49 teams that an H100 has for 8 key heads.
+    // A round trip serves the 33 to 49 teams that an H100 has for 8 key heads.
     constexpr int kAtOnce = 7;
     Part total = Part::empty();
     for (int first = group; first < handover.parts; first += kAtOnce * groups) {

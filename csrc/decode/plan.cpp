@@ -23,7 +23,7 @@ const Kernel* find_kernel(const Params& params, DeviceFacts device) {
   constexpr int kOneWarp = 16;
   const int64_t rows = problem.queries * (problem.heads / problem.kv_heads);
   for (const Kernel& kernel : kernel_table()) {
-    // On tensor cores, a tile for one warp is there to let more blocks share a multiprocessor.
+    // A second tile of rows would read the keys again, and the family has a taller one.
     if (kernel.family != 50 && kernel.tiling.rows == kOneWarp && rows > kOneWarp) continue;
     const bool runs = kernel.family == 50 ||
                       kernel.family == std::min(family_for(device.arch, DType::kFloat16, true), 80);

@@ -95,6 +95,20 @@ double forward_cost(const Params& params, const Kernel& kernel, DeviceFacts devi
                   resident_blocks(kernel, device));
 }
 
+bool saves_padding(const Params& params, const Kernel& small, const Kernel& large) {
+  if (is_packed(params)) return false;  // Its lengths are only guessed.
+  // What a score costs in a tile of one cell, against a larger one, on an H200.
+  const bool is_forward = large.tiling.pass == Pass::kOut;
+  const double cost = large.tiling.head_size > 64 ? (is_forward ? 1.15 : 1.07)
+                      : is_forward                ? (large.tiling.rows > 128 ? 1.22 : 1.04)
+                                                  : 1.16;
+  const auto scores = [&](const Tiling& tiling) {
+    const Workload load = measure(params, tiling);
+    return load.mean * load.items() * tiling.rows * tiling.columns;
+  };
+  return cost * scores(small.tiling) < scores(large.tiling);
+}
+
 // Adding dQ in the pass of dK and dV saves two products per tile, but its float32 sums make four
 // more trips through memory. On an H100 the two routes tie at about 11 keys per channel.
 // The other families multiply at half the speed or less, so there the products are what counts.

@@ -9,6 +9,9 @@ namespace fused_mha {
 /// Ranks sm90 forward kernels of one head size.
 double forward_cost(const Params& params, const Kernel& kernel, DeviceFacts device);
 
+/// Whether tiles of one cell leave out enough hidden scores to be faster.
+bool saves_padding(const Params& params, const Kernel& small, const Kernel& large);
+
 /// Whether one pass for dQ, dK and dV beats two.
 bool should_add_grad_q(const Params& params, const Kernel& kernel);
 

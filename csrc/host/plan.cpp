@@ -24,7 +24,7 @@ const Kernel* find_kernel(const Params& params, Pass pass, Variant variant, int 
       return kernel.tiling.rows * kernel.tiling.columns;
     };
     if (is_scattered(params)) return area(later) < area(earlier);
-    if (later.blocks > 1) return false;
+    if (later.blocks > 1) return saves_padding(params, later, earlier);
     return pass == Pass::kOut &&
            forward_cost(params, later, device) < forward_cost(params, earlier, device);
   };

@@ -98,6 +98,16 @@ TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
   for (const Kernel& kernel : kernel_table()) EXPECT_TRUE(used.count(kernel.name)) << kernel.name;
 }
 
+TEST(Plan, SmallTilesServeLengthsThatWouldWasteLargeOnes) {
+  const auto rows = [](int length, Direction direction) {
+    return planned({problem_of(length, 64, 64)}, direction, 90).launches.back().kernel->tiling.rows;
+  };
+  EXPECT_EQ(rows(257, Direction::kForward), 64);
+  EXPECT_GT(rows(256, Direction::kForward), 64);
+  EXPECT_GT(rows(8193, Direction::kForward), 64);
+  EXPECT_GT(rows(512, Direction::kBackward), 64);
+}
+
 TEST(Plan, SharedMemoryDecidesBetweenKernelsOfOneFamily) {
   const auto name = [](int arch) {
     return planned({problem_of(4096, 128, 128)}, Direction::kBackward, arch)
