@@ -80,6 +80,7 @@ def small_chunks(monkeypatch):
     for name, value in (
         ("_CPU_CHUNK_SCORES", 200),
         ("_DEVICE_CHUNK_SCORES", 200),
+        ("_CPU_CHUNK_KEYS", 13),
         ("_MIN_CHUNK_ROWS", 7),
     ):
         monkeypatch.setattr(f"fused_mha._backends.chunks.{name}", value)

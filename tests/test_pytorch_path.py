@@ -13,7 +13,7 @@ from fused_mha._keywords import op_keywords
 from fused_mha._problem import Upstream
 
 LENGTH = 2048
-DOCUMENTS = torch.arange(LENGTH) // 256
+DOCUMENTS = torch.arange(LENGTH) // 512
 
 
 @pytest.mark.parametrize(
@@ -22,8 +22,8 @@ DOCUMENTS = torch.arange(LENGTH) // 256
         ({"causal": True}, 0.6),
         ({"window": (64, 64)}, 0.2),
         ({"kv_lengths": torch.tensor([LENGTH, 0])}, 0.5),
-        ({"segment_ids": DOCUMENTS.expand(2, -1)}, 0.125),
-        ({"mask": DOCUMENTS[:, None] == DOCUMENTS}, 0.125),
+        ({"segment_ids": DOCUMENTS.expand(2, -1)}, 0.25),
+        ({"mask": DOCUMENTS[:, None] == DOCUMENTS}, 0.25),
     ],
     ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
 )
@@ -79,3 +79,12 @@ def test_other_devices_get_no_float64_and_stay_where_they_are():
         pytorch.backward(Upstream(*results[:2], *results), operands, options, [True] * 6)
     assert {device for _, device in seen} == {"meta"}
     assert (torch.float64, "meta") not in seen
+
+
+@pytest.mark.parametrize("has_sinks", [False, True])
+def test_keys_in_several_chunks(has_sinks):
+    q, k, v = make_qkv("cpu", torch.float32, queries=5, keys=3100, kv_heads=2)
+    mask = torch.rand(4, 5, 3100) < 0.5
+    mask[:, 0], mask[:, 1, :2500], mask[:, 2, 900:], mask[..., 1024:2048] = [False] * 4
+    bias = torch.randn(5, 3100) + torch.tensor([0, 0, 0, -1e9, 0])[:, None]
+    check(q, k, v, mask=mask, bias=bias, sinks=torch.randn(4) if has_sinks else None)

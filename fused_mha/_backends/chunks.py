@@ -3,19 +3,26 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
 ALL = slice(None)
+ANY_COUNT = 2**31
 
 # Scores per chunk: a CPU wants them in its cache, and other devices want few launches.
 _CPU_CHUNK_SCORES = 2**20
 _DEVICE_CHUNK_SCORES = 2**26
 # With fewer rows, each product would be bound by reading the keys.
-_MIN_CHUNK_ROWS = 256
+_MIN_CHUNK_ROWS = 512
+_CPU_CHUNK_KEYS = 1024
+
+
+def keys_per_chunk(device: torch.device) -> int:
+    """In forward. Backward needs whole rows, to make the softmax again."""
+    return _CPU_CHUNK_KEYS if device.type == "cpu" else ANY_COUNT
 
 
 def chunk_elements(device: torch.device) -> int:
@@ -56,6 +63,12 @@ class Chunk:
     kv_heads: slice = field(default_factory=lambda: ALL)
     hidden: Any = None  # Broadcasts to the scores, if any may be hidden.
     hiding: slice | None = None  # Or else to those of these columns, counted within the chunk.
+
+    def for_heads(self, kv_heads: slice, group: int) -> "Chunk":
+        heads, hidden = slice(kv_heads.start * group, kv_heads.stop * group), self.hidden
+        if hidden is not None:
+            hidden = hidden[broadcast_index(hidden.shape, (heads, ALL, ALL))]
+        return replace(self, heads=heads, kv_heads=kv_heads, hidden=hidden)
 
     @property
     def queries(self) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._problem import Operands, Options
-from .chunks import ALL, Chunk, chunk_elements
+from .chunks import ALL, ANY_COUNT, Chunk, chunk_elements
 from .scores import Scores
 
 
@@ -97,9 +97,9 @@ class EntryScores(Scores):
             for rows, index in ((self._query_rows, (head, query)), (self._key_rows, (kv_head, key)))
         )
 
-    def chunks(self) -> Iterator[Chunk]:
+    def chunks(self, most_keys: int = ANY_COUNT) -> Iterator[list[Chunk]]:
         self._entries.hidden = self._is_hidden(self._entries)
-        yield self._entries
+        yield [self._entries]
 
     def _parts(self, rows: Tensor) -> Iterator[slice]:
         """So that what is gathered stays small. There is at least one."""

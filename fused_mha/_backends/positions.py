@@ -82,6 +82,14 @@ class Positions:
             return keys - queries, keys - queries if operands.q_lengths is None else keys
         return (0, max(keys - queries, 0)) if operands.q_lengths is None else (-queries, keys)
 
+    def distance_bounds(self, chunk: Chunk) -> tuple[float, float]:
+        """Of how far its keys lie after those that its queries line up with."""
+        rows, columns = chunk.rows, chunk.columns
+        if self.key_item is not None or rows.start is None:
+            return -math.inf, math.inf
+        least, most = (shift + self._offset for shift in self._shift_bounds())
+        return columns.start - (rows.stop - 1 + most), columns.stop - 1 - (rows.start + least)
+
     def _rows_per_chunk(self, keys: int, is_banded: bool) -> int:
         return rows_per_chunk(self._device, math.prod(self._batch) * self._heads, keys, is_banded)
 

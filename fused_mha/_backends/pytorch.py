@@ -1,6 +1,6 @@
 """Attention in chunked PyTorch operations, for any device, dtype and option.
 
-A chunk is some queries of some heads, with every key that they might see, so memory is linear in
+A chunk is some queries of some heads, with the keys that they might see, so memory is linear in
 length. Autograd and functorch can pass through both directions: that is where tangents and second
 derivatives come from. So only plain tensors' values are read, and results are made from their first
 part, which has every transform that later parts have.
@@ -27,9 +27,9 @@ from .._problem import (
     slots,
     unpack,
 )
-from .chunks import Chunk
+from .chunks import Chunk, keys_per_chunk
 from .entries import EntryScores
-from .scores import Scores, update
+from .scores import Scores, Softmax, update
 
 
 def _zeros_as(part: Tensor, layout: Tensor) -> Tensor:
@@ -66,6 +66,12 @@ def _scores(operands: Operands, options: Options) -> Scores:
     return (EntryScores if options.mask_kind == ENTRY_LISTS else Scores)(operands, options)
 
 
+def _weighted_values(scores: Scores, chunk: Chunk, has_sinks: bool) -> tuple[Softmax, Tensor]:
+    softmax = scores.softmax(chunk, scores.of_products(chunk), has_sinks)
+    values = scores.weigh(chunk, scores.drop(chunk, softmax.weights), scores.v)
+    return softmax._replace(weights=values.new_empty(0)), values  # The next chunk gets the memory.
+
+
 def forward(operands: Operands, options: Options) -> Results:
     with _torch.without_autocast():
         operands = unpack(operands, options)
@@ -73,10 +79,12 @@ def forward(operands: Operands, options: Options) -> Results:
         layouts = empty_results(operands._replace(q=meta_like(operands.q)))
         out, lse, residual = _Sum(layouts.out), _Sum(layouts.lse), _Sum(layouts.lse)
         has_residual = layouts.lse_residual is not None
-        for chunk in scores.chunks():
-            softmax = scores.softmax(chunk, scores.of_products(chunk))
-            weights = scores.drop(chunk, softmax.weights)
-            values = scores.weigh(chunk, weights, scores.v)
+        for chunk, *further in scores.chunks(keys_per_chunk(operands.q.device)):
+            softmax, values = _weighted_values(scores, chunk, has_sinks=True)
+            for part in further:
+                other, more = _weighted_values(scores, part, has_sinks=False)
+                softmax, own, theirs = softmax.joined(other)
+                values = values * own + more * theirs
             values = (values * (scores.gain / softmax.total)).masked_fill(softmax.is_empty, 0)
             out.add_rows((), values, chunk.queries)
             lse.add(softmax.lse(), chunk, 1)
@@ -105,7 +113,7 @@ def backward(
         for name, (holder, place) in zip("qkv", slots(operands, options), strict=True):
             if total := sums.get("qkv"[holder]):
                 targets[name] = partial(total.add_rows, place)
-        for chunk in scores.chunks():
+        for (chunk,) in scores.chunks():
             _add_gradients(scores, chunk, upstream, targets)
         gradients = {name: sums[name].total(tensor.dtype) for name, tensor in tensors.items()}
         return tuple(gradients.get(name) for name in Operands._fields[: len(wanted)])

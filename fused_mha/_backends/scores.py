@@ -6,7 +6,6 @@ Tensors here are `[*B, heads, rows, columns]`, in float32 unless the inputs are 
 import functools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -14,12 +13,10 @@ from torch import Tensor
 
 from .. import _tile_map, _torch
 from .._problem import ENTRY_LISTS, OPEN, Operands, Options, accumulator_dtype
-from .chunks import ALL, Chunk, boxes, broadcast_index, chunk_elements
+from .chunks import ANY_COUNT, Chunk, boxes, chunk_elements
 from .dropout import Dropout
 from .merge import rounded_away
 from .positions import Positions
-
-_ANY_COUNT = 2**31
 
 
 def exact_product(a: Tensor, b: Tensor) -> Tensor:
@@ -58,6 +55,15 @@ class Softmax(NamedTuple):
     def lse_residual(self) -> Tensor:
         peak, log_total = self.peak.detach(), self.total.detach().log()
         return rounded_away(peak, log_total)
+
+    def joined(self, other: "Softmax") -> tuple["Softmax", Tensor, Tensor]:
+        """The totals over the keys of both, and the factors of each one's weights in them."""
+        own, theirs = (each.peak.masked_fill(each.is_empty, -math.inf) for each in (self, other))
+        is_empty = self.is_empty & other.is_empty
+        peak = torch.maximum(own, theirs).masked_fill(is_empty, 0)
+        own, theirs = (own - peak).exp(), (theirs - peak).exp()
+        total = (self.total * own + other.total * theirs).masked_fill(is_empty, 1)
+        return self._replace(total=total, peak=peak, is_empty=is_empty), own, theirs
 
     def within(self, lse: Tensor, residual: Tensor | None, chunk: Chunk) -> "Softmax":
         """As a part of the softmax over more keys."""
@@ -104,19 +110,23 @@ class Scores:
 
     # These seven are all that knows that a chunk's scores form a matrix.
 
-    def chunks(self) -> Iterator[Chunk]:
-        """Of as many heads and items as fit. The heads of an item share the making of its mask."""
+    def chunks(self, most_keys: int = ANY_COUNT) -> Iterator[list[Chunk]]:
+        """Of as many heads and items as fit. Those in one list differ only in their keys."""
         group, queries = self._group, self.operands.q.shape[-3]
         for band in self.positions.chunks():
-            size = len(range(queries)[band.rows]) * (band.columns.stop - band.columns.start) * group
-            most = chunk_elements(self._device) // size if size > 0 else _ANY_COUNT
+            first, end = band.columns.start, band.columns.stop
+            starts = range(first, max(end, first + 1), most_keys)
+            size = len(range(queries)[band.rows]) * min(end - first, most_keys) * group
+            most = chunk_elements(self._device) // size if size > 0 else ANY_COUNT
             for items in boxes(self._batch, most // max(self._kv_heads, 1)):
-                chunk = self._narrowed(replace(band, items=items))
-                for (own,) in boxes([self._kv_heads], most):
-                    heads, hidden = slice(own.start * group, own.stop * group), chunk.hidden
-                    if hidden is not None:
-                        hidden = hidden[broadcast_index(hidden.shape, (heads, ALL, ALL))]
-                    yield replace(chunk, heads=heads, kv_heads=own, hidden=hidden)
+                # The heads of an item share the making of its mask.
+                parts = [
+                    self._narrowed(Chunk(band.rows, slice(key, min(key + most_keys, end)), items))
+                    for key in starts
+                ]
+                parts = [p for p in parts if p.columns.stop > p.columns.start] or parts[:1]
+                for (kv_heads,) in boxes([self._kv_heads], most):
+                    yield [part.for_heads(kv_heads, group) for part in parts]
 
     def pair(self, chunk: Chunk, rows: Tensor, keys: Tensor) -> Tensor:
         """`rows . keys^T`, of the chunk's rows and all keys."""
@@ -172,9 +182,10 @@ class Scores:
 
     def _hidden(self, chunk: Chunk) -> Iterator[Tensor]:
         operands, options, positions = self.operands, self.options, self.positions
-        if options.window_left != OPEN:
+        least, most = positions.distance_bounds(chunk)
+        if options.window_left != OPEN and least < -options.window_left:
             yield self.distance(chunk) < -options.window_left
-        if options.window_right != OPEN:
+        if options.window_right != OPEN and most > options.window_right:
             yield self.distance(chunk) > options.window_right
         if operands.mask is not None:
             yield chunk.of(operands.mask) == 0
@@ -209,7 +220,7 @@ class Scores:
         chunk.hidden = hidden
         return chunk
 
-    def softmax(self, chunk: Chunk, scores: Tensor) -> Softmax:
+    def softmax(self, chunk: Chunk, scores: Tensor, has_sinks: bool = True) -> Softmax:
         """Takes the scores from `of_products`, and uses them up."""
         bias, slopes, sinks = self.operands.bias, self.operands.alibi_slopes, self.operands.sinks
         if bias is not None:
@@ -227,7 +238,7 @@ class Scores:
             scores = scores.masked_fill(chunk.hidden, -math.inf)
 
         sink = torch.full((), -math.inf, dtype=self.dtype, device=self._device)
-        if sinks is not None:
+        if sinks is not None and has_sinks:
             sink = chunk.window(sinks[..., None, None]).to(self.dtype)
             if (is_padding := self._padding_rows(chunk)) is not None:
                 sink = sink.masked_fill(is_padding, -math.inf)
