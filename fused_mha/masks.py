@@ -73,8 +73,10 @@ _torch.register_container(
 
 
 def _from_tile_map(cells: Tensor, bitmaps: Tensor, shape: Sequence[int]) -> PreparedMask:
-    kind = SCATTERED_TILES if _tile_map.is_scattered(cells) else TILES
-    kind = PARTIAL_TILES if _tile_map.is_mostly_partial(cells) else kind
+    if _tile_map.is_mostly_partial(cells):
+        kind = PARTIAL_TILES
+    else:
+        kind = SCATTERED_TILES if _tile_map.is_scattered(cells) else TILES
     return PreparedMask(cells, bitmaps, tuple(shape), kind)
 
 

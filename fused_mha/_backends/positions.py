@@ -48,8 +48,9 @@ class Positions:
             )
             if q_length is None and kv_length is not None:
                 shift = shift.clamp(min=0)
-        self._offset = options.query_position - options.key_position
-        self.diagonal = self.query + self._offset + (0 if options.top_left else shift)
+        offset = options.query_position - options.key_position
+        self.diagonal = self.query + offset + (0 if options.top_left else shift)
+        self._diagonals = [bound + offset for bound in self._shift_bounds()]  # Least and most.
         self.is_padding_query = None if q_length is None else self.query >= q_length
         self.is_padding_key = None if kv_length is None else self.key >= kv_length
 
@@ -87,7 +88,7 @@ class Positions:
         rows, columns = chunk.rows, chunk.columns
         if self.key_item is not None or rows.start is None:
             return -math.inf, math.inf
-        least, most = (shift + self._offset for shift in self._shift_bounds())
+        least, most = self._diagonals
         return columns.start - (rows.stop - 1 + most), columns.stop - 1 - (rows.start + least)
 
     def _rows_per_chunk(self, keys: int, is_banded: bool) -> int:
@@ -99,7 +100,7 @@ class Positions:
             yield from self._packed_chunks()
             return
         left, right = self._options.window_left, self._options.window_right
-        least_shift, most_shift = (shift + self._offset for shift in self._shift_bounds())
+        least_shift, most_shift = self._diagonals
         step = self._rows_per_chunk(self._keys, (left, right) != (OPEN, OPEN))
         for first in range(0, max(self._queries, 1), step):
             end = min(first + step, self._queries)

@@ -15,8 +15,9 @@ def _cuts(operands: Operands, mesh: Any) -> list[int | None]:
     """For each dimension of the mesh, that of `q` to stay sharded. Uneven ones are gathered."""
     q, k = operands.q, operands.k
     for name, tensor in zip("qkv", operands, strict=False):
-        placements = tensor.placements if isinstance(tensor, DTensor) else ()
-        if any(getattr(each, "dim", None) == q.dim() - 3 for each in placements):
+        if isinstance(tensor, DTensor) and any(
+            getattr(each, "dim", None) == tensor.dim() - 3 for each in tensor.placements
+        ):
             raise NotImplementedError(
                 f"{name} is sharded by sequence, in an order that a DTensor does not tell: "
                 "pass the local shards to fused_mha.distributed.ring_attention"
