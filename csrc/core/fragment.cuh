@@ -6,7 +6,9 @@
 
 #include <cutlass/numeric_conversion.h>
 
-#include <cute/tensor.hpp>
+#include <cute/algorithm/clear.hpp>
+#include <cute/arch/util.hpp>
+#include <cute/tensor_impl.hpp>
 
 namespace fused_mha {
 

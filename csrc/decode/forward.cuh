@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cub/block/block_scan.cuh>
+#include <cute/arch/copy_sm80.hpp>
 
 #include "core/entry.cuh"
 #include "core/launch.h"

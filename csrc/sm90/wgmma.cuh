@@ -77,44 +77,69 @@ CUTLASS_DEVICE float dot_rows(Tile<Element, kRows, kUsed>& a, Tile<Element, kRow
 
 enum class Start { kFromZero, kFromAccumulator };
 
+using cute::GMMA::Major;
+
+/// By where the left side is. `sm90/odd_widths.cuh` has more.
+template <int kWidth, class Element, Major kA, Major kB>
+struct Instructions {
+  using Shape = cute::Shape<cute::Int<kGroupRows>, cute::Int<kWidth>, cute::_16>;
+  using FromShared = decltype(cute::GMMA::ss_op_selector<Element, Element, float, Shape, kA, kB>());
+  using FromRegisters =
+      decltype(cute::GMMA::rs_op_selector<Element, Element, float, Shape, Major::K, kB>());
+};
+
+template <class Side>
+constexpr Major major_of() {
+  if constexpr (cute::is_rmem<Side>::value) {
+    return Major::K;
+  } else {
+    return typename Side::layout_type{}(cute::_0{}, cute::_1{}) == 1 ? Major::K : Major::MN;
+  }
+}
+
+/// Indexed by step of 16 in depth.
+template <class Side>
+CUTLASS_DEVICE auto descriptors(const Side& side) {
+  using namespace cute;
+  return make_tensor<GMMA::smem_desc<major_of<Side>()>>(
+      zipped_divide(side, make_shape(size<0>(side), _16{})));
+}
+
+template <class Instruction, class Fragment, size_t... kIndices, class... Sides>
+CUTLASS_DEVICE void issue(Fragment& accumulator, std::index_sequence<kIndices...>, bool adds,
+                          Sides... sides) {
+  using cute::GMMA::ScaleOut;
+  Instruction::fma(sides..., accumulator.data()[kIndices]...,
+                   adds ? ScaleOut::One : ScaleOut::Zero);
+}
+
 /// `accumulator (+)= a . b^T`, both given as (row, depth), within `start_products`. `a` may be an
 /// `Operand` that has passed `fence_operand`. It stops at any `kDepth`, and at the accumulator's
 /// width.
 template <Start kStart, int kDepth = 0, class A, class B, class Fragment>
-CUTLASS_DEVICE void issue_product(A&& a, B&& b, Fragment& accumulator) {
-  using namespace cute;
-  using Element = typename remove_cvref_t<B>::value_type;
-  using Atom = Shape<Int<kGroupRows>, Int<kColumnsOf<Fragment>>, _16>;
-  constexpr auto major = [](auto layout) {
-    return layout(_0{}, _1{}) == 1 ? GMMA::Major::K : GMMA::Major::MN;
-  };
-  constexpr GMMA::Major kMajorB = major(decltype(b.layout()){});
-
-  const auto issue = [&](auto mma, auto&& fragment_a) {
-    // A descriptor is the same for any number of rows from the first on.
-    using Whole = Shape<Int<kGroupRows>, decltype(size<0>(b)), _16>;
-    auto fragment_b =
-        make_tiled_mma(
-            GMMA::ss_op_selector<Element, Element, float, Whole, GMMA::Major::K, kMajorB>())
-            .get_slice(_0{})
-            .partition_fragment_B(b);
-    mma.accumulate_ = kStart == Start::kFromZero ? GMMA::ScaleOut::Zero : GMMA::ScaleOut::One;
-    CUTLASS_PRAGMA_UNROLL
-    for (int k = 0; k < (kDepth ? kDepth / 16 : int(size<2>(fragment_b))); ++k) {
-      gemm(mma, fragment_a(_, _, k), fragment_b(_, _, k), accumulator);
-      mma.accumulate_ = GMMA::ScaleOut::One;
+CUTLASS_DEVICE void issue_product(const A& a, const B& b, Fragment& accumulator) {
+  using Choice =
+      Instructions<kColumnsOf<Fragment>, typename B::value_type, major_of<A>(), major_of<B>()>;
+  constexpr std::make_index_sequence<kColumnsOf<Fragment> / 2> kIndices;
+  const auto right = descriptors(b);
+  const auto left = [&] {
+    if constexpr (cute::is_rmem<A>::value) {
+      return reinterpret_cast<const uint32_t*>(a.data());
+    } else {
+      return descriptors(a);
     }
-  };
-
-  if constexpr (is_rmem<remove_cvref_t<A>>::value) {
-    issue(make_tiled_mma(
-              GMMA::rs_op_selector<Element, Element, float, Atom, GMMA::Major::K, kMajorB>()),
-          a);
-  } else {
-    constexpr GMMA::Major kMajorA = major(decltype(a.layout()){});
-    auto mma =
-        make_tiled_mma(GMMA::ss_op_selector<Element, Element, float, Atom, kMajorA, kMajorB>());
-    issue(mma, mma.get_slice(_0{}).partition_fragment_A(a));
+  }();
+  CUTLASS_PRAGMA_UNROLL
+  for (int k = 0; k < (kDepth ? kDepth : int(cute::size<1>(b))) / 16; ++k) {
+    const bool adds = k > 0 || kStart == Start::kFromAccumulator;
+    if constexpr (cute::is_rmem<A>::value) {
+      issue<typename Choice::FromRegisters>(accumulator, kIndices, adds, left[4 * k],
+                                            left[4 * k + 1], left[4 * k + 2], left[4 * k + 3],
+                                            uint64_t{right(k)});
+    } else {
+      issue<typename Choice::FromShared>(accumulator, kIndices, adds, uint64_t{left(k)},
+                                         uint64_t{right(k)});
+    }
   }
 }
 
