@@ -49,7 +49,10 @@ def require_integer(name: str, value: Any) -> Any:
 def require_number(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, (float, int, torch.SymFloat, Real)):
         raise TypeError(f"{name} must be a number, got {type(value).__name__}")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise ValueError(f"{name} must be finite, got a number past float64's range") from None
 
 
 def require_pair(name: str, value: Any, expected: str) -> Sequence[Any]:

@@ -89,6 +89,19 @@ def _checked_shape(shape: Any) -> tuple[int, ...]:
     return sizes
 
 
+def _checked_device(device: Any, mask: Tensor | Rule) -> torch.device:
+    own = mask.device if isinstance(mask, Tensor) else torch.get_default_device()
+    if not isinstance(device, (torch.device, str, int, type(None))):
+        raise TypeError(f"device must be a torch.device or its name, got {type(device).__name__}")
+    try:
+        chosen = own if device is None else torch.device(device)
+    except (RuntimeError, ValueError) as error:
+        raise ValueError(f"device must name a device, got {device!r}") from error
+    if chosen.type == "meta" or (isinstance(mask, Tensor) and mask.is_meta):
+        raise ValueError("mask needs values to be analysed, which the meta device does not hold")
+    return chosen
+
+
 def _rule_reader(rule: Rule, heads: int) -> Callable[..., Tensor]:
     """Like FlexAttention, calls the rule as if on single indices."""
     for dims in ((None, None, None, 0), (None, None, 0, None), (0, 0, None, None)):
@@ -171,15 +184,15 @@ def prepare_mask(
         >>> prepare_mask(lambda b, h, i, j: j <= i, (1, 1, 256, 256))
         PreparedMask(shape=[1, 1, 256, 256], device='cpu', tiles: 37.5% empty, 25.0% partial, 37.5% full)
     """  # noqa: E501
+    device = _checked_device(device, mask)
     if callable(mask):
         if shape is None:
             raise ValueError("a rule needs shape=(B, H, Sq, Sk)")
         shape = _checked_shape(shape)
-        device = torch.get_default_device() if device is None else torch.device(device)
         return _prepare(_rule_reader(mask, shape[1]), shape, device)
 
     if is_sparse(mask):
-        return _prepare_csr(mask, shape, torch.device(mask.device if device is None else device))
+        return _prepare_csr(mask, shape, device)
     require_tensor("mask", mask)
     check_mask_dtype("mask", mask)
     if shape is not None:
@@ -188,5 +201,5 @@ def prepare_mask(
             raise ValueError(f"mask must broadcast to shape {list(shape)}, got {list(mask.shape)}")
     mask = mask[(None,) * (3 - mask.dim())]
     own = without_repeats(mask)
-    prepared = _prepare(_dense_reader(own), own.shape, torch.device(device or mask.device))
+    prepared = _prepare(_dense_reader(own), own.shape, device)
     return replace(prepared, shape=tuple(mask.shape))

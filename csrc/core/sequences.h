@@ -37,7 +37,7 @@ struct Side {
       : lengths(lengths),
         offsets(offsets),
         size(static_cast<int>(size)),
-        total(clamp_to_int(packed ? packed : size * problem.batch, 0, kMaxLength)),
+        total(clamp_to_int(packed ? packed : 1.0 * size * problem.batch, 0, kMaxLength)),
         items(static_cast<int>(problem.outer * problem.batch)) {}
 
   CUTLASS_HOST_DEVICE bool is_packed() const { return offsets.data; }
@@ -109,10 +109,8 @@ class Sequences {
       : queries(problem, params.q_lengths, params.q_offsets, problem.queries,
                 problem.packed_queries),
         keys(problem, params.kv_lengths, params.kv_offsets, problem.keys, problem.packed_keys) {
-    const int64_t offset = problem.query_position - problem.key_position;
-    const auto beside = [&](int64_t side) {
-      return clamp_to_int(static_cast<__int128>(offset) + side, -kOpen, kOpen);
-    };
+    const __int128 offset = __int128{problem.query_position} - problem.key_position;
+    const auto beside = [&](int64_t side) { return clamp_to_int(offset + side, -kOpen, kOpen); };
     const int64_t right = problem.causal == Causal::kNone ? problem.window_right : 0;
     lower_ = problem.window_left < 0 ? -kOpen : beside(-problem.window_left);
     middle_ = beside(0);

@@ -24,6 +24,9 @@ Status check_problem(const Problem& p, int arch) {
   if (smallest < 0) return invalid(std::string(name) + " is negative");
   if (smallest == 0) return unsupported(std::string(name) + " is 0");
   if (p.heads % p.kv_heads != 0) return invalid("heads is not a multiple of kv_heads");
+  if (p.causal < Causal::kNone || p.causal > Causal::kTopLeft)
+    return invalid("causal is not a Causal");
+  if (std::min(p.query_position, p.key_position) < 0) return invalid("a position is negative");
   if (std::min(p.window_left, p.window_right) < -1) return invalid("a window side is below -1");
   if (!std::isfinite(p.scale)) return invalid("scale is not finite");
   if (!(p.softcap >= 0 && std::isfinite(p.softcap)))
@@ -77,6 +80,18 @@ Status check_pages(const Params& params, Direction direction) {
   return {};
 }
 
+Status check_indices(const Params& params) {
+  const std::pair<const char*, Indices> all[] = {{"q_lengths", params.q_lengths},
+                                                 {"kv_lengths", params.kv_lengths},
+                                                 {"q_offsets", params.q_offsets},
+                                                 {"kv_offsets", params.kv_offsets},
+                                                 {"the pages' table", params.pages.table}};
+  for (const auto& [name, indices] : all) {
+    if (indices.data) FUSED_MHA_TRY(check_pointer(name, indices.data, indices.is_int64 ? 8 : 4));
+  }
+  return {};
+}
+
 Status check_options(const Params& params, Direction direction) {
   const Problem& problem = params.problem;
   const bool is_backward = direction == Direction::kBackward;
@@ -90,6 +105,7 @@ Status check_options(const Params& params, Direction direction) {
   if (params.mask.data && params.tile_map.cells && params.tile_map.bitmap_count < 1)
     return invalid("beside a mask, a tile_map needs its bitmap_count");
   FUSED_MHA_TRY(check_entry_lists(params, direction));
+  FUSED_MHA_TRY(check_indices(params));
   if (const int bytes = params.mask.element_bytes;
       bytes != 1 && bytes != 2 && bytes != 4 && bytes != 8) {
     return invalid("the mask's element_bytes is not 1, 2, 4 or 8");

@@ -37,17 +37,27 @@ inline bool has_softcap(const Problem& problem) {
 
 inline bool has_sum(const Params& params) { return params.bias.data || params.alibi_slopes.data; }
 
+/// With queries as rows, and keys as channels.
+inline Strides as_rows(const ScoreStrides& s) { return {s.outer, s.batch, s.query, s.head, s.key}; }
+
+/// Whether all rows of a tensor, with so many rows and heads in each item, start on a run.
+inline bool rows_start_on_runs(const Problem& problem, const Input& view, int64_t rows,
+                               int64_t heads, int element_bytes) {
+  const auto fits = [&](int64_t size, int64_t stride) {
+    return size == 1 || (stride >= 0 && stride % (kRunBytes / element_bytes) == 0);
+  };
+  const Strides& s = view.strides;
+  return reinterpret_cast<uintptr_t>(view.data) % kRunBytes == 0 && fits(problem.outer, s.outer) &&
+         fits(problem.batch, s.batch) && fits(rows, s.row) && fits(heads, s.head);
+}
+
 /// Whether TMA can load the bias.
 inline bool bias_has_aligned_rows(const Params& params) {
-  const ScoreStrides& s = params.bias.strides;
-  const PerDimension sizes = score_sizes(params.problem),
-                     strides{s.outer, s.batch, s.head, s.query};
-  const int bytes = params.bias.is_float32 ? 4 : element_bytes(params.problem.dtype);
-  for (int d = 0; d < kKey; ++d) {
-    if (sizes[d] > 1 && (strides[d] < 0 || strides[d] * bytes % kRunBytes != 0)) return false;
-  }
-  return params.bias.data && reinterpret_cast<uintptr_t>(params.bias.data) % kRunBytes == 0 &&
-         s.key == 1;
+  const Problem& problem = params.problem;
+  const Bias& bias = params.bias;
+  return bias.data && bias.strides.key == 1 &&
+         rows_start_on_runs(problem, {bias.data, as_rows(bias.strides)}, problem.queries,
+                            problem.heads, bias.is_float32 ? 4 : element_bytes(problem.dtype));
 }
 
 /// The members of a work item of `Pass::kDbias` must share one staged tile.

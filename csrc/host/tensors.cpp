@@ -25,9 +25,6 @@ Shape shape_of(const Side& side, int64_t heads, int64_t channels) {
   return {side.is_packed() ? side.total : side.size, heads, channels, side.is_ragged()};
 }
 
-/// With queries as rows, and keys as channels.
-Strides as_rows(const ScoreStrides& s) { return {s.outer, s.batch, s.query, s.head, s.key}; }
-
 }  // namespace
 
 Tensors::Tensors(const Params& given)
@@ -39,13 +36,8 @@ Tensors::Tensors(const Params& given)
 
 bool Tensors::has_aligned_rows(const void* data, const Strides& s, Shape shape,
                                int element_bytes) const {
-  const auto fits = [&](int64_t size, int64_t stride) {
-    return size == 1 || (stride >= 0 && stride * element_bytes % kRunBytes == 0);
-  };
-  return reinterpret_cast<uintptr_t>(data) % kRunBytes == 0 &&
-         (shape.channels == 1 || s.channel == 1) && fits(params.problem.outer, s.outer) &&
-         fits(params.problem.batch, s.batch) && fits(shape.rows, s.row) &&
-         fits(shape.heads, s.head);
+  return (shape.channels == 1 || s.channel == 1) &&
+         rows_start_on_runs(params.problem, {data, s}, shape.rows, shape.heads, element_bytes);
 }
 
 Status Tensors::check_input(const char* name, const Input& view, Shape shape) const {
@@ -69,7 +61,7 @@ Status Tensors::check(Direction direction) const {
   FUSED_MHA_TRY(check_input("k", params.k, k));
   FUSED_MHA_TRY(check_input("v", params.v, v));
   if (is_paged(params) && params.pages.count > 1 &&
-      (params.k.strides.batch | params.v.strides.batch) * bytes % kRunBytes != 0)
+      (params.k.strides.batch | params.v.strides.batch) % (kRunBytes / bytes) != 0)
     return unsupported("pages must be aligned to 16 bytes");
   FUSED_MHA_TRY(check_pointer("out", params.out.data, bytes));
   if (params.bias.data) FUSED_MHA_TRY(check_pointer("bias", params.bias.data, bias_bytes()));
@@ -89,21 +81,20 @@ Status Tensors::check(Direction direction) const {
   return check_pointer("grad_v", params.grad_v.data, bytes);
 }
 
-Destination Tensors::destination(const Output& view, Shape shape) const {
-  const int bytes = element_bytes(params.problem.dtype);
+Destination Tensors::destination(const Output& view, Shape shape, int bytes) const {
   return {view, static_cast<int>(shape.channels),
           has_aligned_rows(view.data, view.strides, shape, bytes) &&
               shape.channels * bytes % kRunBytes == 0};
 }
 
+Destination Tensors::destination(const Output& view, Shape shape) const {
+  return destination(view, shape, element_bytes(params.problem.dtype));
+}
+
 Destination Tensors::destination(const BiasGradient& gradient) const {
-  const Output view{gradient.data, as_rows(gradient.strides)};
   const PerDimension sizes = own_sizes(params.problem, gradient.strides);
-  const Shape shape{sizes[kQuery], sizes[kHead], sizes[kKey]};
-  const int bytes = bias_bytes();
-  return {view, static_cast<int>(shape.channels),
-          has_aligned_rows(view.data, view.strides, shape, bytes) &&
-              shape.channels * bytes % kRunBytes == 0};
+  return destination({gradient.data, as_rows(gradient.strides)},
+                     {sizes[kQuery], sizes[kHead], sizes[kKey]}, bias_bytes());
 }
 
 Status Tensors::map(const Input& view, Shape shape, int rows, int channels,

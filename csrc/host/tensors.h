@@ -40,6 +40,7 @@ class Tensors {
   Status map_bias(int, portable::Source&) const { return {}; }
 
  private:
+  Destination destination(const Output& view, Shape shape, int element_bytes) const;
   bool has_aligned_rows(const void* data, const Strides& strides, Shape shape,
                         int element_bytes) const;
   Status check_input(const char* name, const Input& view, Shape shape) const;
