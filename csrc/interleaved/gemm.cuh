@@ -6,6 +6,8 @@
 // end.
 #pragma once
 
+#include <cute/arch/copy_sm80.hpp>
+
 #include "interleaved/window.cuh"
 
 namespace fused_mha::interleaved {
