@@ -11,7 +11,7 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-KERNEL_BUILD_TOOLS = ["cmake>=3.26", "ninja", "nvidia-cutlass==4.2.0.0", "pybind11>=2.12"]
+KERNEL_BUILD_TOOLS = ["cmake>=3.26", "ninja", "nvidia-cutlass==4.2.0.0", "pybind11>=3.1"]
 
 
 def requested_capabilities() -> str:

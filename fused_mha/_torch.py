@@ -5,18 +5,14 @@ import importlib
 import sys
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
-from torch.fx._pytree import register_pytree_flatten_spec
 from torch.utils import _pytree as pytree
-
-P = ParamSpec("P")
-R = TypeVar("R")
 
 SingleLevelFunction: Any = _SingleLevelFunction
 """An autograd function that sees only the current functorch level, as a built-in operator does."""
@@ -56,41 +52,15 @@ def is_plain_eager(tensors: Iterable[object]) -> bool:
     )
 
 
-def _without_gradients(tensor: Tensor) -> Tensor:
-    while torch._C._functorch.is_gradtrackingtensor(tensor):
-        tensor = torch._C._functorch.get_unwrapped(tensor)
-    return tensor
-
-
 def has_values(tensor: Tensor) -> bool:
     """Whether a tensor can be read on the host: it is not traced, mapped or without data."""
     if torch.compiler.is_compiling():
         return False
-    tensor = _without_gradients(tensor)
+    while torch._C._functorch.is_gradtrackingtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
     is_traced = torch._C._len_torch_dispatch_stack() or torch._C._get_tracing_state()
     return type(tensor) in _PLAIN_TYPES and not (is_wrapped or is_traced or tensor.is_meta)
-
-
-def values_of(tensor: Tensor) -> list[Any]:
-    """Of one that `has_values`. In 2.6, `tolist` fails inside a transform."""
-    with torch._C._DisableFuncTorch():
-        return _without_gradients(tensor).tolist()
-
-
-class MappedIndices(torch.overrides.TorchFunctionMode):
-    """Lets single mapped numbers be indices, which 2.6 would try to read."""
-
-    def __torch_function__(
-        self, function: Any, _: object, arguments: Any = (), keywords: Any = None
-    ) -> Any:
-        if function is not Tensor.__getitem__:
-            return function(*arguments, **keywords or {})
-        tensor, index = arguments
-        index = index if isinstance(index, tuple) else (index,)
-        if not all(isinstance(i, Tensor) or type(i) is int for i in index):
-            return function(*arguments)
-        return torch.ops.aten.index(tensor, [torch.as_tensor(i) for i in index])
 
 
 def register_container(
@@ -116,7 +86,6 @@ def register_container(
         serialized_type_name=f"fused_mha.{kind.__name__}",
         flatten_with_keys_fn=with_keys,
     )
-    register_pytree_flatten_spec(kind, lambda value, _: without_keys(value)[0])
 
 
 def has_tangent(tensor: Tensor) -> bool:
@@ -143,14 +112,14 @@ def call_from_function(op: Callable[..., Any], *arguments: object) -> Any:
 _disabled: Any = functools.cache(torch.compiler.disable)
 
 
-def outside_compiler(function: Callable[P, R]) -> Callable[P, R]:
+def outside_compiler[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     # Importing the compiler takes seconds, and it can follow nothing until that was done.
     if "torch._dynamo" not in sys.modules:
         return function
     return (torch.compiler.disable if torch.compiler.is_compiling() else _disabled)(function)
 
 
-def outside_transforms(function: Callable[P, R]) -> Callable[P, R]:
+def outside_transforms[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """Runs `function` on plain tensors, where neither functorch nor a compiler follows it."""
 
     @functools.wraps(function)
@@ -209,11 +178,7 @@ def current_stream(device: int) -> int:
 def rounds_float32_products(device: torch.device) -> bool:
     """Whether the program lets float32 matrix products use TF32 or bfloat16 on `device`."""
     backend: Any = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device.type)
-    if backend is None:
-        return False
-    if hasattr(torch.backends, "fp32_precision"):  # From 2.9 on, where the older query may raise.
-        return backend.matmul.fp32_precision not in ("ieee", "none")
-    return torch.get_float32_matmul_precision() != "highest"
+    return backend is not None and backend.matmul.fp32_precision not in ("ieee", "none")
 
 
 def ragged_dimension(nested: Any) -> int:

@@ -94,9 +94,9 @@ def _checked_device(device: Any, mask: Tensor | Rule) -> torch.device:
     if not isinstance(device, (torch.device, str, int, type(None))):
         raise TypeError(f"device must be a torch.device or its name, got {type(device).__name__}")
     try:
-        chosen = own if device is None else torch.device(device)
-    except (RuntimeError, ValueError) as error:
-        raise ValueError(f"device must name a device, got {device!r}") from error
+        chosen = own if device is None else torch.empty(0, device=torch.device(device)).device
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise ValueError(f"device must name a device of this machine, got {device!r}") from error
     if chosen.type == "meta" or (isinstance(mask, Tensor) and mask.is_meta):
         raise ValueError("mask needs values to be analysed, which the meta device does not hold")
     return chosen
@@ -108,8 +108,7 @@ def _rule_reader(rule: Rule, heads: int) -> Callable[..., Tensor]:
         rule = torch.vmap(rule, dims)
 
     def read(units: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        with _torch.MappedIndices():
-            result = rule(units // heads, units % heads, rows, columns)
+        result = rule(units // heads, units % heads, rows, columns)
         check_mask_dtype("a rule's result", result)
         if result.dim() != 3:
             raise ValueError(f"a rule must return one value, got {list(result.shape[3:])}")

@@ -1,7 +1,7 @@
 """`torch.nn.MultiheadAttention` on fused attention."""
 
 import math
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +11,6 @@ from . import _ops
 from ._arguments import refuse_context_parallel
 from ._keywords import op_keywords
 from ._problem import accumulator_dtype
-
-Model = TypeVar("Model", bound=torch.nn.Module)
 
 
 def _stay_in_forward(*_: object) -> None:
@@ -60,7 +58,7 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         projections = [self._batch_first(t) for t in self._project(query, key, value)]
         batch, queries, keys = *projections[0].shape[:2], projections[-1].shape[1]
         shape = (batch, self.num_heads, queries, keys)
-        options.update(self._mask_options(key_padding_mask, attn_mask, is_causal, shape))
+        options |= self._mask_options(key_padding_mask, attn_mask, is_causal, shape)
 
         weights = None
         if len(projections) < 3 and not need_weights and not self._extra_keys():
@@ -107,16 +105,14 @@ class MultiheadAttention(torch.nn.MultiheadAttention):
         )
         sizes = [count * width for count in counts]
 
-        def split(tensor: Any) -> Any:
+        def split(tensor: Tensor | None) -> Any:
             return [tensor] * 3 if tensor is None or counts == [3] else tensor.split(sizes)
 
         apart = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
         parts = (query, key, value), apart if weight is None else split(weight), split(bias)
         return [
-            F.linear(*[part[i] for part in parts]).unflatten(
-                -1, (count, self.num_heads, self.head_dim)
-            )
-            for i, count in enumerate(counts)
+            F.linear(*arguments).unflatten(-1, (count, self.num_heads, self.head_dim))
+            for count, *arguments in zip(counts, *parts, strict=False)
         ]
 
     def _batch_first(self, projection: Tensor) -> Tensor:
@@ -202,7 +198,7 @@ def _weights(
     return F.dropout(weights.to(q.dtype), dropout_p)
 
 
-def convert(model: Model) -> Model:
+def convert[Model: torch.nn.Module](model: Model) -> Model:
     """Turns each `torch.nn.MultiheadAttention` of `model` into ours, in place, and returns `model`.
 
     Parameters, hooks and optimizers stay as they are. So do subclasses, which may differ.

@@ -113,7 +113,7 @@ class Positions:
         """A chunk takes only its own items' keys, if the offsets can be read without a wait."""
         offsets: Any = self._operands.q_offsets, self._operands.kv_offsets
         if all(_torch.has_values(t) and not t.is_cuda for t in offsets):
-            q_starts, kv_starts = map(_torch.values_of, offsets)
+            q_starts, kv_starts = (t.tolist() for t in offsets)
         else:
             q_starts, kv_starts = [0, self._queries], [0, self._keys]
 
