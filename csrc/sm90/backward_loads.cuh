@@ -94,8 +94,9 @@ struct BackwardLoads {
   CUTLASS_DEVICE static void find(const Arguments& arguments, Shared& shared) {
     const Scheduler& scheduler = arguments.scheduler;
     const Scoring& scoring = arguments.scoring;
-    Loader owned(shared.owned, shared.owned_barriers, arguments.owned);
-    Loader owned_value(shared.owned_value, shared.owned_value_barriers, arguments.owned_value);
+    Loader owned(shared.owned, shared.owned_barriers, arguments.owned, /*threads_read=*/!kOwnsKeys);
+    Loader owned_value(shared.owned_value, shared.owned_value_barriers, arguments.owned_value,
+                       /*threads_read=*/kTiling.can_make_delta());
 
     unsigned count = 0;
     const auto hand_out = [&](Work& work) {
@@ -140,9 +141,10 @@ struct BackwardLoads {
 
   CUTLASS_DEVICE static void produce(const Arguments& arguments, Shared& shared) {
     const Scoring& scoring = arguments.scoring;
-    Loader streamed(shared.streamed, shared.streamed_barriers, arguments.streamed);
+    Loader streamed(shared.streamed, shared.streamed_barriers, arguments.streamed,
+                    /*threads_read=*/kOwnsKeys || kIsSplit || kTiling.can_make_delta());
     Loader streamed_value(shared.streamed_value, shared.streamed_value_barriers,
-                          arguments.streamed_value);
+                          arguments.streamed_value, /*threads_read=*/false);
     typename Bias::Producer bias(shared.bias, shared.bias_barriers, arguments.bias);
 
     [[maybe_unused]] int bias_index = -1;

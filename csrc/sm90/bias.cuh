@@ -25,7 +25,8 @@ struct StagedBias {
   }
 
   struct Producer : Loader<Stage, kStages> {
-    using Loader<Stage, kStages>::Loader;
+    CUTLASS_DEVICE Producer(Tiles& tiles, Barriers& barriers, const TensorMap& map)
+        : Loader<Stage, kStages>(tiles, barriers, map, /*threads_read=*/true) {}
 
     CUTLASS_DEVICE void load(const Scoring& scoring, const Work& work, Step step, int repeat) {
       if (!scoring.bias_is_staged || !step.is(Step::kBiased)) return;

@@ -58,7 +58,8 @@ struct Forward {
   };
 
   CUTLASS_DEVICE static void find(const Arguments& arguments, Shared& shared) {
-    Loader q(shared.q, shared.q_barriers, arguments.q);
+    // Warps that split Q end with a fence of their own.
+    Loader q(shared.q, shared.q_barriers, arguments.q, /*threads_read=*/false);
     const Scoring& scoring = arguments.scoring;
     int index = blockIdx.x;
     for (unsigned count = 0;; ++count) {
@@ -76,8 +77,8 @@ struct Forward {
   }
 
   CUTLASS_DEVICE static void produce(const Arguments& arguments, Shared& shared) {
-    Loader k(shared.k, shared.k_barriers, arguments.k);
-    Loader v(shared.v, shared.v_barriers, arguments.v);
+    Loader k(shared.k, shared.k_barriers, arguments.k, /*threads_read=*/kIsSplit);
+    Loader v(shared.v, shared.v_barriers, arguments.v, /*threads_read=*/false);
     typename Bias::Producer bias(shared.bias, shared.bias_barriers, arguments.bias);
     const Scoring& scoring = arguments.scoring;
 

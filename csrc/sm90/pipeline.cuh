@@ -101,12 +101,15 @@ struct RingState<kStages, true> {
 };
 
 /// The loading end of a ring of tiles. One thread uses it.
+///
+/// A warp's own loads from a stage may still be under way when its release arrives, and only a
+/// proxy fence keeps TMA behind them. So a ring must be told if more than wgmma reads it.
 template <class SharedTile, int kStages>
 class Loader {
  public:
   CUTLASS_DEVICE Loader(SharedTile (&tiles)[kStages], StageBarriers<kStages>& barriers,
-                        const TensorMap& map)
-      : tiles_(tiles), barriers_(barriers), map_(map) {
+                        const TensorMap& map, bool threads_read)
+      : tiles_(tiles), barriers_(barriers), map_(map), threads_read_(threads_read) {
     cute::prefetch_tma_descriptor(&map.descriptor);
   }
 
@@ -136,6 +139,7 @@ class Loader {
     // With no spare stage, the consumers will wait for this load.
     if constexpr (kStages == 1) prefetch<SharedTile>(map, first);
     auto& full = acquire();
+    if (threads_read_) cutlass::arch::fence_view_async_shared();
     auto* const barrier = reinterpret_cast<uint64_t*>(&full);
     full.arrive_and_expect_tx(sizeof(SharedTile) + attach(state_.index(), barrier));
     for_each_box<SharedTile>(first, [&](int part, int panel, Box box) {
@@ -155,6 +159,7 @@ class Loader {
   SharedTile* tiles_;
   StageBarriers<kStages>& barriers_;
   const TensorMap& map_;
+  const bool threads_read_;
   RingState<kStages> state_;
 };
 
