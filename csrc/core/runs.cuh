@@ -42,6 +42,16 @@ CUTLASS_DEVICE float load_as_float(const Element* address) {
   }
 }
 
+/// An aligned pair.
+template <class Element>
+CUTLASS_DEVICE float2 load_as_floats(const Element* address) {
+  if constexpr (std::is_same_v<Element, float>) {
+    return __ldg(reinterpret_cast<const float2*>(address));
+  } else {
+    return widen<Element>(__ldg(reinterpret_cast<const uint32_t*>(address)));
+  }
+}
+
 /// The adjacent channels of a row that one lane takes, in kernels without tensor cores.
 inline constexpr int kLaneChannels = 8;
 using Channels = cute::array_aligned<float, kLaneChannels>;

@@ -40,7 +40,8 @@ CUTLASS_DEVICE auto distances(const Work& work, int first_row, int first_column)
   return [=](int r, int c) { return fabsf(first + (8 * r - c / 2 * 8 - c % 2)); };
 }
 
-template <class Element, Owner kOwner, int kColumns, Variant kVariant>
+/// `kHurriesBias` spends code on a faster way to read a bias that is not staged.
+template <class Element, Owner kOwner, int kColumns, Variant kVariant, bool kHurriesBias = false>
 class ScoreTile {
   static constexpr bool kOwnsKeys = kOwner == Owner::kKeys;
   static constexpr bool kIsAny = kVariant == Variant::kAny, kIsBias = kVariant == Variant::kBias;
@@ -140,6 +141,12 @@ class ScoreTile {
     const ScoreStrides& strides = scoring_.bias.strides;
     const Stored* const own = static_cast<const Stored*>(scoring_.bias.data) +
                               head_offset(strides, work_.outer, work_.batch, head());
+    if constexpr (kHurriesBias) {
+      const uintptr_t starts = reinterpret_cast<uintptr_t>(own) | strides.query * sizeof(Stored);
+      if (strides.key == 1 && (kOwnsKeys || starts % (2 * sizeof(Stored)) == 0) &&
+          !step_.is(Step::kEdge) && first_row() + kWarpRows <= work_.visibility.rows)
+        return add_whole_bias(scores, own);
+    }
     const Lane lane;
     const LaneBits exists = within_edges();
     const int64_t next = offset_in_head(strides, kOwner, 0, 1);
@@ -159,6 +166,34 @@ class ScoreTile {
  private:
   CUTLASS_DEVICE int first_row() const { return work_.first_row + row_; }
   CUTLASS_DEVICE int head() const { return kOwnsKeys ? work_.column_head + repeat_ : work_.head; }
+
+  /// For a tile with no edge, and adjacent keys. Rows of queries are read in aligned pairs.
+  template <class Stored>
+  CUTLASS_DEVICE void add_whole_bias(Scores& scores, const Stored* of_head) const {
+    const Lane lane;
+    const int64_t pitch = scoring_.bias.strides.query;
+    const int row = first_row() + lane.row(0), column = step_.column() + lane.column(0);
+    const auto add = [&](int r, int c, float bias) {
+      by_row(scores)(r, c) = fmaf(by_row(scores)(r, c), scoring_.before_sum, bias);
+    };
+    if constexpr (kOwnsKeys) {
+      const Stored* address = of_head + column * pitch + row;
+      unroll<kLaneColumns>([&](int c) {
+        unroll<kLaneRows>([&](int r) { add(r, c, load_as_float(address + 8 * r)); });
+        address += c % 2 ? 7 * pitch : pitch;
+        asm volatile("" : "+l"(address));
+      });
+    } else {
+      unroll<kLaneRows>([&](int r) {
+        const Stored* const address = of_head + (row + 8 * r) * pitch + column;
+        unroll<kLaneColumns / 2>([&](int i) {
+          const float2 pair = load_as_floats(address + 8 * i);
+          add(r, 2 * i, pair.x);
+          add(r, 2 * i + 1, pair.y);
+        });
+      });
+    }
+  }
 
   CUTLASS_DEVICE LaneBits within_edges() const {
     const Lane lane;

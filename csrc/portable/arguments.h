@@ -11,6 +11,13 @@ struct Tiling : fused_mha::Tiling {
   int warps;
   /// The owned tile stays in shared memory. Otherwise its chunks come again with each streamed one.
   bool resident;
+  int blocks = 1;  ///< That a multiprocessor is to have registers for, at least.
+
+  /// Beside the products of a small head, reading a bias takes much of the time.
+  constexpr bool hurries_bias() const { return head_size <= 64; }
+
+  /// The pass for a bias walks one step of each member, and so finds many at once.
+  constexpr int items_at_once() const { return pass == Pass::kDbias ? 16 : 1; }
 
   /// Of the blocks in `portable/`, which check it. The plan needs it for kernels that are not
   /// built.
@@ -18,7 +25,7 @@ struct Tiling : fused_mha::Tiling {
     const auto tile = [&](int tile_rows, int tile_columns) {
       return (is_split ? 2 : 1) * tile_rows * (tile_columns * (family == 50 ? 4 : 2) + 16);
     };
-    const int small_members = is_split ? 1792 : 768;
+    const int small_members = (is_split ? 1536 : 512) + 256 * items_at_once();
     const bool is_forward = pass == Pass::kOut;
     const int home = tile(rows, head_size) + (is_forward ? 0 : tile(rows, value_size));
     const int slots = (family == 80 ? 2 : 1) * tile(columns + (resident ? 0 : rows), chunk);
@@ -30,7 +37,9 @@ struct Tiling : fused_mha::Tiling {
 
   Kernel describe(const char* name, int family, Code code) const {
     code.shared_bytes = shared_bytes(family);
-    return {name, family, *this, 32 * warps, code};
+    Kernel kernel{name, family, *this, 32 * warps, code};
+    kernel.blocks = std::max(kernel.blocks, blocks);
+    return kernel;
   }
 };
 

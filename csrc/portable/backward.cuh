@@ -28,7 +28,7 @@ struct Backward {
 
   static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns, kChunk = kTiling.chunk;
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
-  static constexpr int kWarps = kTiling.warps, kThreads = 32 * kWarps;
+  static constexpr int kWarps = kTiling.warps, kThreads = 32 * kWarps, kResidents = kTiling.blocks;
   static constexpr Owner kOwner = kTiling.owner();
   static constexpr bool kOwnsKeys = kOwner == Owner::kKeys;
   static constexpr Variant kVariant = kTiling.variant;
@@ -42,7 +42,7 @@ struct Backward {
       kSumsScores || (kIsSplit && kRows * kColumns >= kWarps * kWarpRows * kStoreColumns);
   using ScorePart = WarpPart<kRows, kColumns, kWarps, kHasWideStrips ? kStoreColumns : 16>;
   using Left = SharedOperand<Arch, kRows, kColumns, ScorePart::kColumns, kParts, kIsSplit>;
-  using Scored = ScoreTile<Element, kOwner, ScorePart::kColumns, kVariant>;
+  using Scored = ScoreTile<Element, kOwner, ScorePart::kColumns, kVariant, kTiling.hurries_bias()>;
   using GradientPart = WarpPart<kRows, kChunk, kWarps, kStoreColumns>;
   /// A number for each query that a lane has scores of, in each of its row blocks.
   using PerQuery = cute::array<float, kOwnsKeys ? ScorePart::kColumns / 4 : kLaneRows>;
@@ -104,7 +104,7 @@ struct Backward {
       const Phase third{kMain, adds_grad_q ? kMain : kNone, step, walk.repeat};
       typename ScorePart::Sums grad_scores;
       make_grad_scores(
-          arguments, shared, feed, warp, step, walk.repeat, Feed::kKeepsTiles ? Phase{} : third,
+          arguments, shared, feed, warp, step, walk.repeat, 0, Feed::kKeepsTiles ? Phase{} : third,
           grad_scores, [&](int chunk, const auto& slot) {
             if constexpr (kOwnsKeys)
               shared.probabilities.multiply_into(grad_v[chunk], slot.streamed, in_gradient);
@@ -155,38 +155,53 @@ struct Backward {
     const Span members = by_bias.members(blockIdx.x);
     typename ScorePart::Sums total, grad_scores;
     set_zero(total);
-    for (int member = members.begin; member < members.end; ++member) {
+    constexpr int kAtOnce = kTiling.items_at_once();
+    for (int first = members.begin; first < members.end; first += kAtOnce) {
       __syncthreads();
       Feed feed = open_work(arguments, shared, [&](Work& work) {
+        const int member = min(first + int(threadIdx.x), members.end - 1);
         by_bias.find<kRows, kColumns>(arguments.scheduler, blockIdx.x, member, work);
       });
-      if (feed.work().walk.done()) continue;
-      const Step step = arguments.scoring.masks.step<kColumns>(feed.work(), feed.work().walk);
-      feed.open({kMain, kMain, step});
-      make_grad_scores(arguments, shared, feed, warp, step, 0, {}, grad_scores, nullptr);
-      unroll<ScorePart::kBlocks>([&](int block) {
-        unroll<ScorePart::kColumns / 2>([&](int i) { total[block](i) += grad_scores[block](i); });
-      });
+      const auto step_of = [&](int item) {
+        return arguments.scoring.masks.step<kColumns>(feed.work(item), feed.work(item).walk);
+      };
+      // A bit for each item that has a step to come.
+      uint32_t left = __ballot_sync(kWholeWarp, lane_index() < min(kAtOnce, members.end - first) &&
+                                                    !feed.work(lane_index()).walk.done());
+      const auto next_phase = [&] {
+        const int item = __ffs(left) - 1;
+        return left ? Phase{kMain, kMain, step_of(item), 0, item} : Phase{};
+      };
+      feed.open(next_phase());
+      while (left) {
+        const int item = __ffs(left) - 1;
+        left &= left - 1;
+        make_grad_scores(arguments, shared, feed, warp, step_of(item), 0, item, next_phase(),
+                         grad_scores, nullptr);
+        unroll<ScorePart::kBlocks>([&](int block) {
+          unroll<ScorePart::kColumns / 2>([&](int i) { total[block](i) += grad_scores[block](i); });
+        });
+      }
     }
     const ScorePart part(warp);
     unroll<ScorePart::kBlocks>([&](int block) {
-      store_bias_gradient<Element, kRows, kColumns>(arguments, blockIdx.x, shared.feed.work,
-                                                    part.row + block * kWarpRows, part.column,
-                                                    total[block]);
+      store_bias_gradient<Element, kRows, kColumns>(
+          arguments, blockIdx.x, shared.feed.items[0].work, part.row + block * kWarpRows,
+          part.column, total[block]);
     });
   }
 
   /// The first two phases. Blocks that own keys call `add_grad_v(chunk, slot)` in the second.
   template <class AddGradV>
   CUTLASS_DEVICE static void make_grad_scores(const Arguments& arguments, Shared& shared,
-                                              Feed& feed, int warp, Step step, int repeat,
+                                              Feed& feed, int warp, Step step, int repeat, int item,
                                               const Phase& following,
                                               typename ScorePart::Sums& grad_scores,
                                               AddGradV add_grad_v) {
     const Scoring& scoring = arguments.scoring;
-    const Work& work = feed.work();
+    const Work& work = feed.work(item);
     const ScorePart part(warp);
-    const Phase first{kMain, kMain, step, repeat}, second{kValue, kValue, step, repeat};
+    const Phase first{kMain, kMain, step, repeat, item}, second{kValue, kValue, step, repeat, item};
     const int64_t first_query =
         kOwnsKeys ? arguments.first_statistic(work, work.column_head + repeat) + step.column() +
                         part.column
@@ -298,7 +313,7 @@ struct Backward {
     multiply<Arch, kRows, Part::kColumns>(
         shared.grad_scores.tile.transposed_from(part.row),
         Feed::owned_transposed(shared.owned, slot, chunk, part.column), sums);
-    const Work& work = shared.feed.work;
+    const Work& work = shared.feed.items[0].work;
     const int unit = arguments.scheduler.query_unit(work.item, work.column_head + phase.repeat);
     unroll<Part::kBlocks>([&](int block) {
       const int query = phase.row + part.row + block * kWarpRows;

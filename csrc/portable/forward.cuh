@@ -21,7 +21,7 @@ struct Forward {
 
   static constexpr int kRows = kTiling.rows, kColumns = kTiling.columns, kChunk = kTiling.chunk;
   static constexpr int kHeadSize = kTiling.head_size, kValueSize = kTiling.value_size;
-  static constexpr int kThreads = 32 * kTiling.warps;
+  static constexpr int kThreads = 32 * kTiling.warps, kResidents = kTiling.blocks;
   static constexpr int kOwnRows = kRows / kTiling.warps, kBlocks = kOwnRows / kWarpRows;
   static constexpr Variant kVariant = kTiling.variant;
   /// The accumulators leave no register for what can be read or worked out again.
@@ -82,8 +82,8 @@ struct Forward {
       [[maybe_unused]] PerRow<float> factors[kBlocks];
       const Span own_full = kIsCrowded ? shared.full[warp] : full;
       const auto score = [&](int block) {
-        ScoreTile<Element, Owner::kQueries, kColumns, kVariant> tile(scoring, work, place, 0,
-                                                                     own_row + block * kWarpRows);
+        ScoreTile<Element, Owner::kQueries, kColumns, kVariant, kTiling.hurries_bias()> tile(
+            scoring, work, place, 0, own_row + block * kWarpRows);
         tile.prepare(own_full);
         tile.apply(scores[block], [] {});
         return tile;

@@ -16,12 +16,12 @@ enum Role { kNone = -1, kMain, kValue };
 /// What a phase loads: a tile of a streamed input, and an owned input unless that is resident.
 struct Phase {
   Role streamed = kNone, owned = kNone;
-  int row = 0, repeat = 0;
+  int row = 0, repeat = 0, item = 0;
 
   Phase() = default;
 
-  CUTLASS_DEVICE Phase(Role streamed, Role owned, Step step, int repeat = 0)
-      : streamed(streamed), owned(owned), row(step.column()), repeat(repeat) {}
+  CUTLASS_DEVICE Phase(Role streamed, Role owned, Step step, int repeat = 0, int item = 0)
+      : streamed(streamed), owned(owned), row(step.column()), repeat(repeat), item(item) {}
 };
 
 template <class Arch, const Tiling& kTiling, int kParts>
@@ -46,11 +46,15 @@ class Pipeline {
         owned;
   };
 
-  /// The work item is kept here too, since accumulators need the registers.
-  struct Shared {
-    Slot slots[kSlots];
+  /// Kept in shared memory, since accumulators need the registers.
+  struct Item {
     Rows<Element> owned[2], streamed[2];  // By `Role`.
     Work work;
+  };
+
+  struct Shared {
+    Slot slots[kSlots];
+    Item items[kTiling.items_at_once()];
   };
 
   /// Where an owned tile stays, if it does.
@@ -58,32 +62,33 @@ class Pipeline {
   using Home =
       std::conditional_t<kTiling.resident, Parts<Stored, kTiling.rows, kChannels, kParts>, Nothing>;
 
-  /// One thread calls `find(work)`.
+  /// For each item, the thread with that index calls `find(work)`.
   template <class Find>
   CUTLASS_DEVICE Pipeline(Shared& shared, const Source& owned, const Source& owned_value,
                           const Source& streamed, const Source& streamed_value, Find find)
       : shared_(shared) {
-    if (threadIdx.x == 0) {
-      Work& work = shared.work;
+    if (threadIdx.x < kTiling.items_at_once()) {
+      Item& item = shared.items[kTiling.items_at_once() > 1 ? threadIdx.x : 0];
+      Work& work = item.work;
       find(work);
       const Visibility& sizes = work.visibility;
       [[maybe_unused]] const int head = kParts * work.head, column_head = kParts * work.column_head;
-      shared.owned[kMain] = {owned, work, head, work.row_offset, work.first_row, sizes.rows};
-      shared.owned[kValue] = {owned_value, work, head, work.row_offset, work.first_row, sizes.rows};
-      shared.streamed[kMain] = {streamed, work, column_head, work.column_offset, 0, sizes.columns};
-      shared.streamed[kValue] = {streamed_value,     work, column_head,
-                                 work.column_offset, 0,    sizes.columns};
+      item.owned[kMain] = {owned, work, head, work.row_offset, work.first_row, sizes.rows};
+      item.owned[kValue] = {owned_value, work, head, work.row_offset, work.first_row, sizes.rows};
+      item.streamed[kMain] = {streamed, work, column_head, work.column_offset, 0, sizes.columns};
+      item.streamed[kValue] = {streamed_value,     work, column_head,
+                               work.column_offset, 0,    sizes.columns};
     }
     __syncthreads();
   }
 
-  CUTLASS_DEVICE const Work& work() const { return shared_.work; }
+  CUTLASS_DEVICE const Work& work(int item = 0) const { return shared_.items[item].work; }
 
   /// Comes before `open`.
   template <int kChannels>
   CUTLASS_DEVICE void settle(Role role, Home<kChannels>& home) {
     if constexpr (kTiling.resident) {
-      const Rows<Element> rows = shared_.owned[role];
+      const Rows<Element> rows = shared_.items[0].owned[role];
       unroll<kChannels / kChunk>([&](int chunk) {
         owned_.start(rows, chunk * kChunk, home, chunk * kChunk);
         owned_.finish(rows, chunk * kChunk, home, chunk * kChunk);
@@ -98,7 +103,9 @@ class Pipeline {
   template <int kChannels, bool kUnrolled, class Use>
   CUTLASS_DEVICE void run(const Phase& phase, const Phase& following, Use use) {
     const int chunks =
-        kChannels == kChunk ? 1 : (shared_.streamed[phase.streamed].channels + kChunk - 1) / kChunk;
+        kChannels == kChunk
+            ? 1
+            : (shared_.items[0].streamed[phase.streamed].channels + kChunk - 1) / kChunk;
     const auto step = [&](int chunk) {
       const Slot& slot = receive(phase, chunk * kChunk);
       const bool is_last = (chunk + 1) * kChunk == kChannels || chunk + 1 == chunks;
@@ -138,11 +145,12 @@ class Pipeline {
 
  private:
   CUTLASS_DEVICE Rows<Element> owned_rows(const Phase& phase) const {
-    return shared_.owned[phase.owned];
+    return shared_.items[phase.item].owned[phase.owned];
   }
 
   CUTLASS_DEVICE Rows<Element> streamed_rows(const Phase& phase) const {
-    return shared_.streamed[phase.streamed].advanced(phase.row, kParts * phase.repeat);
+    return shared_.items[phase.item].streamed[phase.streamed].advanced(phase.row,
+                                                                       kParts * phase.repeat);
   }
 
   CUTLASS_DEVICE void request(Phase phase, int channel) {
@@ -176,10 +184,10 @@ class Pipeline {
   PartsTransfer<Arch, kTiling.rows, kChunk, kThreads, kParts> owned_;
 };
 
-/// One block does one work item. `Block` has `Shared`, `Arguments`, `kThreads` and
+/// One block does one work item. `Block` has `Shared`, `Arguments`, `kThreads`, `kResidents` and
 /// `run`.
 template <class Block>
-__global__ void __launch_bounds__(Block::kThreads, 1)
+__global__ void __launch_bounds__(Block::kThreads, Block::kResidents)
     block_kernel(const typename Block::Arguments arguments) {
   extern __shared__ __align__(128) char shared_bytes[];
   Block::run(arguments, *reinterpret_cast<typename Block::Shared*>(shared_bytes));
