@@ -290,11 +290,12 @@ PYBIND11_MODULE(_C, module) {
   py::class_<Problem>(module, "Problem")
       .def(py::init<DType, int, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t, int64_t,
                     int64_t, int64_t, int64_t, float, float, double, Causal, int64_t, int64_t,
-                    int64_t, int64_t, bool, bool>(),
+                    int64_t, int64_t, bool, bool, bool, bool>(),
            "dtype"_a, "arch"_a, "outer"_a, "batch"_a, "queries"_a, "keys"_a, "heads"_a,
            "kv_heads"_a, "head_size"_a, "value_size"_a, "packed_queries"_a, "packed_keys"_a,
            "scale"_a, "softcap"_a, "dropout_p"_a, "causal"_a, "window_left"_a, "window_right"_a,
-           "query_position"_a, "key_position"_a, "deterministic"_a, "is_key_shard"_a);
+           "query_position"_a, "key_position"_a, "deterministic"_a, "is_key_shard"_a,
+           "forward_without_workspace"_a = false, "is_inference"_a);
 
   bind_attention(module);
   bind_interleaved(module);

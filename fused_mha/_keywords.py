@@ -63,7 +63,7 @@ def op_keywords(
         if causal != "top_left":
             raise ValueError(f"causal must be a bool or 'top_left', got {causal!r}")
         keywords.update(causal=True, top_left=True)
-    elif require_bool("causal", causal, "a bool or 'top_left'"):
+    elif causal is not False and require_bool("causal", causal, "a bool or 'top_left'"):
         keywords["causal"] = True
     if window is not None:
         left, right = require_pair("window", window, "(left, right)")
@@ -72,7 +72,8 @@ def op_keywords(
         keywords["scale"] = require_number("scale", scale)
     if softcap is not None:
         keywords["softcap"] = require_number("softcap", softcap)
-    keywords["dropout_p"] = require_number("dropout_p", dropout_p)
+    if type(dropout_p) is not float or dropout_p != 0:
+        keywords["dropout_p"] = require_number("dropout_p", dropout_p)
     if arch := chosen_arch():  # Read here too, where compile sees it and guards on it.
         keywords["arch"] = arch
     return keywords

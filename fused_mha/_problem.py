@@ -63,6 +63,7 @@ class Options(NamedTuple):
     packed_dim: int = -1  # They lie side by side along the channels, or else the heads.
     mask_kind: int = TILES
     deterministic: bool = False  # Even if the program does not ask PyTorch for that.
+    is_training: bool = False  # Backward may follow. Set for float32 alone, where forward cares.
 
     # The name of a process group. q, k and v are then this rank's shards, and the other operands
     # are those of the whole sequence.
@@ -89,6 +90,10 @@ class Upstream(NamedTuple):
     out: Tensor
     lse: Tensor
     lse_residual: Tensor | None
+
+
+def for_training(operands: Sequence[Any], options: Options) -> Options:
+    return options._replace(is_training=True) if operands[0].dtype == torch.float32 else options
 
 
 def slots(operands: Operands, options: Options) -> list[tuple[int, list[slice]]]:

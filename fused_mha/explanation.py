@@ -11,7 +11,15 @@ from ._backends import cuda
 from ._backends.plan import _C, NO_FLOAT64, NO_KERNELS, Gpu, Launch, c_dtype, gpu_of, make_plan
 from ._checks import describe
 from ._keywords import op_keywords
-from ._problem import DIFFERENTIABLE, ENTRY_LISTS, Operands, Options, Upstream, meta_like
+from ._problem import (
+    DIFFERENTIABLE,
+    ENTRY_LISTS,
+    Operands,
+    Options,
+    Upstream,
+    for_training,
+    meta_like,
+)
 
 _H100_MULTIPROCESSORS = 132
 
@@ -104,6 +112,8 @@ def _explain(operands: Operands, settings: Options, arch: int | None) -> Explana
         index < 3 or (t is not None and t.requires_grad)
         for index, t in enumerate(operands[:DIFFERENTIABLE])
     ]
+    if any(t is not None and t.requires_grad for t in operands):
+        settings = for_training(operands, settings)
     if settings.dropout_p > 0:
         operands = operands._replace(seed=torch.empty(2, dtype=torch.int32, device="meta"))
     stand_ins: list[Any] = [t if t is None else _stand_in(t) for t in operands]

@@ -46,6 +46,15 @@ def make_qkv(
     return [torch.randn(*batch, *shape, device=device).to(dtype) for shape in shapes]
 
 
+def laid_out(tensor, order=None, offset=0, padding=0):
+    """The same values, in this dimension order, `offset` elements into a buffer of NaN."""
+    order = list(range(tensor.dim())) if order is None else list(order)
+    shape = [tensor.shape[d] + padding for d in order]
+    buffer = tensor.new_full((torch.Size(shape).numel() + offset,), torch.nan)
+    view = buffer[offset:].view(shape).permute([order.index(d) for d in range(tensor.dim())])
+    return view[tuple(slice(size) for size in tensor.shape)].copy_(tensor)
+
+
 def poison_padding(tensor, lengths):
     rows = torch.arange(tensor.shape[-3], device=tensor.device)
     is_padding = rows >= lengths.to(tensor.device)[..., None]
@@ -192,4 +201,9 @@ def check(
     assert got["lse"].dtype == torch.promote_types(q.dtype, torch.float32)
     for name, value in got.items():
         assert_close(name, value, exact[name], plain[name], q.dtype, cancelling.get(name, 0))
+    if q.is_cuda and q.dtype == torch.float32:  # It may take other kernels without gradients.
+        with poisoned_allocations(), torch.no_grad():
+            results = function(**tensors, **options)
+        for name, value in zip(("out", "lse"), results, strict=True):
+            assert_close(f"{name} alone", value, exact[name], plain[name], q.dtype)
     return got

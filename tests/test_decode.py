@@ -87,9 +87,31 @@ def test_random_problems(device, has_extras, data):
 def test_keys_are_shared_out_and_backward_follows(gpu, dtype, items, keys):
     q, k, v = make_qkv(gpu, dtype, (items,), 2, keys, 8, 2, 128)
     assert "decode" in fused_mha.explain(q, k, v).forward[0].kernel
-    assert torch.equal(
-        check(q, k, v, causal=True)["out"], fused_mha.attention(q, k, v, causal=True)
-    )
+    first = fused_mha.attention(q, k, v, causal=True)
+    check(q, k, v, causal=True)
+    assert torch.equal(first, fused_mha.attention(q, k, v, causal=True))
+
+
+@pytest.mark.parametrize(("items", "keys"), [(3, 20), (3, 64), (700, 150)])
+@pytest.mark.parametrize("heads", [(8, 2), (70, 1)], ids=str)
+@pytest.mark.parametrize(
+    "names", ["", "causal kv_lengths", "bias", "mask bias", "top_left", "window", "sinks"]
+)
+def test_the_heads_of_one_query_share_a_tile(gpu, half, items, keys, heads, names):
+    q, k, v = make_qkv(gpu, half, (items,), 1, keys, *heads, 64)
+    extras = {
+        "causal": {"causal": True},
+        "top_left": {"causal": "top_left"},
+        "window": {"window": (5, None)},
+        "kv_lengths": {"kv_lengths": torch.randint(keys + 1, (items,), device=gpu)},
+        "bias": {"bias": torch.randn(heads[0], 1, keys, device=gpu).to(half)},
+        "mask": {"mask": torch.rand(items, 1, 1, keys, device=gpu) < 0.7},
+        "sinks": {"sinks": torch.randn(heads[0], device=gpu)},
+    }
+    options = {key: value for name in names.split() for key, value in extras[name].items()}
+    with poisoned_allocations():
+        got = fused_mha.attention(q, k, v, return_lse=True, **options)
+    assert_right(got, q, k, v, **options)
 
 
 def test_dropout_keeps_the_set_of_every_other_kernel(gpu, dtype):

@@ -126,6 +126,17 @@ def test_long_sums_do_not_drift(gpu, queries, keys):
     assert_within(2, *errors((ours, pytorch), tensors, WHOLE))
 
 
+@pytest.mark.parametrize(
+    ("queries", "keys", "size"), [(16, 118, 192), (4, 300, 128), (60, 60, 64)], ids=str
+)
+def test_peaked_rows_get_the_same_probabilities_in_backward(gpu, queries, keys, size):
+    """With few queries or keys, forward has kernels that round a score otherwise."""
+    q, k, v = make_qkv(gpu, torch.float32, (8,), queries, keys, 6, 2, size)
+    tensors = {"q": q, "k": k, "v": v, "grad_out": torch.randn_like(q), "scale": 1.0}
+    got, standard = errors((ours, oracle), tensors, WHOLE)
+    assert got["grad_v"] <= 2 * standard["grad_v"]
+
+
 def test_uneven_channels_with_grouped_heads_and_packed_items(gpu):
     q, k, v = make_qkv(gpu, torch.float32, (1,), 300, heads=4, kv_heads=2, size=36)
     grad_out, offsets = torch.randn_like(q), torch.tensor([0, 70, 70, 201, 300], device=gpu)

@@ -43,10 +43,14 @@ struct Sm80<float> {
     uint32_t high[4], low[4];
 
     CUTLASS_DEVICE explicit Split(float4 four) {
-      constexpr uint32_t kLastBit = 1 << 13;
       const float values[] = {four.x, four.y, four.z, four.w};
       unroll<4>([&](int i) {
+#if __CUDA_ARCH__ >= 900
+        asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(high[i]) : "f"(values[i]));
+#else
+        constexpr uint32_t kLastBit = 1 << 13;
         high[i] = (__float_as_uint(values[i]) + kLastBit / 2) & -kLastBit;
+#endif
         low[i] = __float_as_uint(values[i] - __uint_as_float(high[i]));
       });
     }

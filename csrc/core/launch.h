@@ -41,10 +41,21 @@ cudaError_t launch(void (*kernel)(Arguments...), dim3 blocks, int threads, const
 }
 
 #ifdef __CUDACC__
-CUTLASS_DEVICE void await_earlier_kernels() {
+CUTLASS_DEVICE void admit_next_kernel() {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
 #endif
+}
+
+CUTLASS_DEVICE void wait_for_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+CUTLASS_DEVICE void await_earlier_kernels() {
+  admit_next_kernel();
+  wait_for_earlier_kernels();
 }
 #endif
 

@@ -21,6 +21,8 @@ struct RowBlocks {
   cutlass::FastDivmod batch, heads, per_head;
   Side side;
 
+  RowBlocks() = default;
+
   RowBlocks(const Side& side, int units, int batch, int heads, int per_head)
       : count(units * per_head), batch(batch), heads(heads), per_head(per_head), side(side) {}
 

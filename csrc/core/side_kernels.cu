@@ -55,12 +55,16 @@ struct PrepareBackward {
       saved[i] = exists ? lse.at(from + i) : float2{-INFINITY, 0};
       upstream[i] = exists && grad_lse ? grad_lse[from + i] : 0;
     });
+    using Floats = cute::array_aligned<float, kRows, kRows * sizeof(float)>;
+    Floats lse_log2, minus_delta;
     unroll<kRows>([&](int i) {
       const bool sees_nothing = saved[i].x == -INFINITY;
-      statistics.lse_log2[to + i] = sees_nothing ? 0 : saved[i].x * kLog2E;
-      statistics.minus_delta[to + i] = sees_nothing ? 0 : (upstream[i] - delta) / gain;
+      lse_log2[i] = sees_nothing ? 0 : saved[i].x * kLog2E;
+      minus_delta[i] = sees_nothing ? 0 : (upstream[i] - delta) / gain;
       if (statistics.exact_lse) statistics.exact_lse[to + i] = sees_nothing ? float2{} : saved[i];
     });
+    reinterpret_cast<Floats&>(statistics.lse_log2[to]) = lse_log2;
+    reinterpret_cast<Floats&>(statistics.minus_delta[to]) = minus_delta;
   }
 };
 
@@ -225,10 +229,19 @@ __global__ void __launch_bounds__(kThreads) fold_splits_kernel(PartialSums sums)
   *own = total;
 }
 
+struct RoundJob {
+  RowBlocks blocks;
+  Gradient gradient;
+  bool folds_rows;
+};
+
+using RoundJobs = cute::array<RoundJob, 3>;
+
 template <class Element>
 __global__ void __launch_bounds__(kThreads, 3)
-    round_sums_kernel(RowBlocks blocks, Gradient gradient, bool folds_rows) {
+    round_sums_kernel(const __grid_constant__ RoundJobs jobs) {
   await_earlier_kernels();
+  const auto& [blocks, gradient, folds_rows] = jobs[blockIdx.z];
   if (blocks.index() < 0) return;
   RowBlocks::Block own = blocks.at(blocks.index());
   if (own.corner.row >= own.corner.end_row) return;
@@ -246,7 +259,8 @@ __global__ void __launch_bounds__(kThreads, 3)
         CUTLASS_PRAGMA_NO_UNROLL
         for (int row = 0; row < rows; ++row) {
           add_blocks(total,
-                     sums.at(split, own.unit, own.slot_row + row * kWarpRows, own.corner.channel));
+                     sums.at(split, own.unit, own.slot_row + row * kWarpRows, own.corner.channel),
+                     [](const float4* from) { return __ldcs(from); });
         }
       }
     }
@@ -285,25 +299,34 @@ cudaError_t finish_row_sums(const Params& params, const RowStatistics& statistic
                     params.grad_sinks, params.grad_alibi_slopes, params.grad_row_bias});
 }
 
-cudaError_t round_sums(const Params& params, Gradient gradient, const SumsShape& shape) {
+cudaError_t round_sums(const Params& params, DType dtype, std::initializer_list<Rounding> all) {
   // One warp would wait for so many splits longer than for another launch.
   constexpr int kManySplits = 12;
-  if (gradient.sums.splits >= kManySplits) {
-    if (const cudaError_t error =
-            launch(fold_splits_kernel, gradient.sums.floats_per_split() / 4 / kFoldLanes, kThreads,
-                   params, gradient.sums))
-      return error;
-    gradient.sums.splits = 1;
+  // A head's few blocks of channels stay with one warp, unless warps are few. A bias's many do not.
+  constexpr int kBlocksPerWarp = 4, kFewBlocks = 256, kMostGridRows = 65535;
+  RoundJobs jobs;
+  dim3 grid(0, 1, 0);
+  int channel_blocks = 0;
+  for (auto [gradient, shape] : all) {
+    PartialSums& sums = gradient.sums;
+    if (!sums.data) continue;
+    if (sums.splits >= kManySplits) {
+      if (const cudaError_t error = launch(
+              fold_splits_kernel, sums.floats_per_split() / 4 / kFoldLanes, kThreads, params, sums))
+        return error;
+      sums.splits = 1;
+    }
+    const RowBlocks blocks(shape.rows, sums.units, shape.batch, shape.heads,
+                           shape.folds_rows ? 1 : sums.row_blocks);
+    jobs[grid.z++] = {blocks, gradient, shape.folds_rows};
+    grid.x = std::max<int>(grid.x, blocks.grid());
+    channel_blocks = std::max(channel_blocks, sums.channel_blocks);
   }
-  // A head's few blocks of channels stay with one warp, and a bias's many do not.
-  constexpr int kBlocksPerWarp = 4, kMostGridRows = 65535;
-  const PartialSums& sums = gradient.sums;
-  const RowBlocks blocks(shape.rows, sums.units, shape.batch, shape.heads,
-                         shape.folds_rows ? 1 : sums.row_blocks);
-  const bool spreads = sums.channel_blocks > kBlocksPerWarp;
-  return launch(for_dtype(shape.dtype, [](auto x) { return &round_sums_kernel<decltype(x)>; }),
-                dim3(blocks.grid(), spreads ? std::min(sums.channel_blocks, kMostGridRows) : 1),
-                kThreads, params, blocks, gradient, shape.folds_rows);
+  if (channel_blocks > kBlocksPerWarp || grid.x < kFewBlocks)
+    grid.y = std::min(channel_blocks, kMostGridRows);
+  if (grid.z == 0) return cudaSuccess;
+  return launch(for_dtype(dtype, [](auto x) { return &round_sums_kernel<decltype(x)>; }), grid,
+                kThreads, params, jobs);
 }
 
 }  // namespace fused_mha

@@ -1,6 +1,8 @@
 // The small, memory-bound kernels that run before and after backward's kernels of any family.
 #pragma once
 
+#include <initializer_list>
+
 #include "core/arguments.h"
 
 namespace fused_mha {
@@ -17,13 +19,18 @@ cudaError_t finish_row_sums(const Params& params, const RowStatistics& statistic
 
 /// What the units, rows and channels of `PartialSums` stand for.
 struct SumsShape {
-  DType dtype;
   int batch, heads;
   Side rows;
   bool folds_rows = false;  ///< All are added into the first.
 };
 
-/// Writes `factor` times the sum of all splits, in a fixed order, to the destination.
-cudaError_t round_sums(const Params& params, Gradient gradient, const SumsShape& shape);
+struct Rounding {
+  Gradient gradient;
+  SumsShape shape;
+};
+
+/// Of up to three gradients, for each that has sums: writes `factor` times the sum of all splits,
+/// in a fixed order, to the destination.
+cudaError_t round_sums(const Params& params, DType dtype, std::initializer_list<Rounding> all);
 
 }  // namespace fused_mha

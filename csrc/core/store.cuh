@@ -131,12 +131,12 @@ CUTLASS_DEVICE void store_blocks(const Fragment& fragment, float* blocks) {
   }
 }
 
-/// Adds what `store_blocks` stored.
-template <class Fragment>
-CUTLASS_DEVICE void add_blocks(Fragment& fragment, const float* blocks) {
+/// Adds what `store_blocks` stored, through `load(address)`.
+template <class Fragment, class Load>
+CUTLASS_DEVICE void add_blocks(Fragment& fragment, const float* blocks, Load load) {
   CUTLASS_PRAGMA_UNROLL
   for (int i = 0; i < cute::size(fragment); i += 4) {
-    const float4 four = __ldcs(reinterpret_cast<const float4*>(blocks) + 8 * i + lane_index());
+    const float4 four = load(reinterpret_cast<const float4*>(blocks) + 8 * i + lane_index());
     fragment(i) += four.x;
     fragment(i + 1) += four.y;
     fragment(i + 2) += four.z;

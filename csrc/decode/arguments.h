@@ -11,6 +11,8 @@
 namespace fused_mha::decode {
 
 inline constexpr int kThreads = 128;
+/// A tile of so few rows is one warp's. On tensor cores, the warps then share its keys.
+inline constexpr int kNarrowRows = 16;
 
 struct Tiling : fused_mha::Tiling {
   int slots;   ///< For a tile of K or V each.
@@ -29,7 +31,7 @@ struct Tiling : fused_mha::Tiling {
 };
 
 /// A unit that a block began and did not finish, if it has `parts`.
-struct Handover {
+struct alignas(16) Handover {
   int block, item, first_row, parts;
 };
 
@@ -38,16 +40,18 @@ struct Decode {
   Pages pages;
   cutlass::FastDivmod page_size, group, kv_heads;
   int teams = 0;
-  int64_t steps_per_item = 0;  ///< Or 0, if only the GPU knows the lengths.
+  int64_t steps_per_item = 0, share = 0;  ///< Or 0, if only the GPU knows the lengths.
 
   /// A block may go on with one unit, and begin another. Each row of those has a line: its output
   /// so far, and then its peak and sum.
   float* partials = nullptr;
   int partial_rows = 0, line = 0;
   /// One for each key head and team, or else item, if those are fewer and have one unit each.
+  /// None if all shares are whole units.
   Handover* handovers = nullptr;
   int handover_count = 0;
   bool hands_over_by_item = false;
+  int rehearsals = 0;  ///< See `merge_kernel`.
 
   static constexpr int kLineTail = 8;
 

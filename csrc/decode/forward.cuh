@@ -26,7 +26,7 @@ class Forward {
   static constexpr int kChannels = kTiling.head_size, kWarps = kThreads / 32;
   /// The plain variant takes only a scale, edges and sinks.
   static constexpr bool kIsAny = kTiling.variant == Variant::kAny;
-  static constexpr bool kSharesKeys = Arch::kChains && kRows == kWarpRows;
+  static constexpr bool kSharesKeys = Arch::kChains && kRows == kNarrowRows;
   static constexpr int kOwnColumns = kSharesKeys ? kColumns / kWarps : kColumns;
   static_assert(kTiling.value_size == kChannels && (kSlots > 1) == Arch::kAsyncLoads);
 
@@ -89,7 +89,8 @@ class Forward {
       ++item;
       step = 0;
     }
-    if (!decode_.hands_over_by_item && threadIdx.x == 0) decode_.handovers[blockIdx.x] = handover;
+    if (!decode_.hands_over_by_item && decode_.handover_count && threadIdx.x == 0)
+      decode_.handovers[blockIdx.x] = handover;
   }
 
  private:
@@ -114,7 +115,8 @@ class Forward {
       for (int i = first; i < end; ++i) own += item_work(i).steps();
       Scan(shared_.scan).ExclusiveSum(own, before, total);
     }
-    const int64_t share = (total - 1) / decode_.teams + 1, start = share * team_;
+    const int64_t share = decode_.share ? decode_.share : (total - 1) / decode_.teams + 1,
+                  start = share * team_;
     left = cutlass::const_min(share, total - start);
     if (decode_.steps_per_item) {
       item = start / decode_.steps_per_item;
@@ -383,14 +385,8 @@ class Forward {
     if (warp_ > 0) store_blocks(output, results[warp_].output);
     __syncthreads();
     CUTLASS_PRAGMA_NO_UNROLL
-    for (int other = 1; warp_ == 0 && other < kWarps; ++other) {
-      const float4* const from = reinterpret_cast<const float4*>(results[other].output);
-      unroll<kChannels / 8>([&](int i) {
-        const float4 four = from[32 * i + lane_index()];
-        const float terms[] = {four.x, four.y, four.z, four.w};
-        unroll<4>([&](int j) { output(4 * i + j) += terms[j]; });
-      });
-    }
+    for (int other = 1; warp_ == 0 && other < kWarps; ++other)
+      add_blocks(output, results[other].output, [](const float4* from) { return *from; });
   }
 
   /// Deals row `r` out to its quad, 8 adjacent channels at a time, and uses them if it `exists`.
@@ -421,7 +417,8 @@ template <class Block>
 __global__ void __launch_bounds__(kThreads, Block::kBlocks)
     decode_kernel(const ForwardArguments<portable::Source> arguments, const Decode decode) {
   extern __shared__ __align__(128) char shared_bytes[];
-  await_earlier_kernels();
+  wait_for_earlier_kernels();  // First, so that the merge may read lengths before its own wait.
+  admit_next_kernel();
   Block(arguments, decode, *reinterpret_cast<typename Block::Shared*>(shared_bytes)).run();
 }
 

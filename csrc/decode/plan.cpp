@@ -20,11 +20,10 @@ bool has_few_queries(const Params& params) {
 const Kernel* find_kernel(const Params& params, DeviceFacts device) {
   const bool is_plain = variant_for(params, Pass::kOut) == Variant::kPlain && !has_tile_map(params);
   const Problem& problem = params.problem;
-  constexpr int kOneWarp = 16;
   const int64_t rows = problem.queries * (problem.heads / problem.kv_heads);
   for (const Kernel& kernel : kernel_table()) {
     // A second tile of rows would read the keys again, and the family has a taller one.
-    if (kernel.family != 50 && kernel.tiling.rows == kOneWarp && rows > kOneWarp) continue;
+    if (kernel.family != 50 && kernel.tiling.rows == kNarrowRows && rows > kNarrowRows) continue;
     const bool runs = kernel.family == 50 ||
                       kernel.family == std::min(family_for(device.arch, DType::kFloat16, true), 80);
     if (kernel.method == Method::kDecode && runs && fits(kernel, params.problem, device) &&
@@ -51,9 +50,21 @@ Decode make_decode(const Params& params, const Kernel& kernel, DeviceFacts devic
   decode.teams = static_cast<int>(
       std::clamp<double>(resident_blocks(kernel, device) / kv_heads, 1, most_steps));
   const int items = static_cast<int>(problem.outer * problem.batch);
-  if (!is_ragged(params))
-    decode.steps_per_item =
-        ItemWork(Scheduler(params, {}, nullptr), 0, tiling.rows, tiling.columns).steps();
+  decode.rehearsals = device.arch == 90 ? device.multiprocessors : 0;
+  if (!is_ragged(params)) {
+    const ItemWork item(Scheduler(params, {}, nullptr), 0, tiling.rows, tiling.columns);
+    const int64_t units = int64_t{items} * item.units;
+    decode.steps_per_item = item.steps();
+    decode.share = (units * item.steps_each - 1) / decode.teams + 1;
+    // Memory, and not a team's share, bounds the time while most teams work.
+    constexpr double kSlack = 1.15, kStepsToMerge = 3;
+    const int64_t whole_units = (units - 1) / decode.teams + 1;
+    if (whole_units * item.steps_each <= kSlack * decode.share + kStepsToMerge) {
+      decode.share = whole_units * item.steps_each;
+      decode.teams = static_cast<int>((units - 1) / whole_units + 1);
+      return decode;
+    }
+  }
   decode.hands_over_by_item = !is_packed(params) && rows <= tiling.rows && items < decode.teams;
   decode.handover_count = (decode.hands_over_by_item ? items : decode.teams) * kv_heads;
   decode.partial_rows = std::min(rows, tiling.rows);

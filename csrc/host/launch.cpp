@@ -9,6 +9,7 @@
 #include "decode/plan.h"
 #include "host/device.h"
 #include "host/features.h"
+#include "host/lone_query.h"
 #include "host/status.h"
 #include "host/tensors.h"
 #include "sparse/plan.h"
@@ -28,7 +29,8 @@ class Call {
 
   Status forward() {
     FUSED_MHA_TRY(begin(Direction::kForward));
-    return is_sm90() ? run_forward<sm90::TensorMap>() : run_forward<portable::Source>();
+    return plan_.heads_are_queries ? Call(with_heads_as_queries(params_), plan_).run_forward()
+                                   : run_forward();
   }
 
   Status backward() {
@@ -37,6 +39,10 @@ class Call {
   }
 
  private:
+  Status run_forward() {
+    return is_sm90() ? run_forward<sm90::TensorMap>() : run_forward<portable::Source>();
+  }
+
   template <class Source>
   Status run_forward() {
     const Launch& launch = plan_.launches.front();
@@ -71,7 +77,8 @@ class Call {
     if constexpr (std::is_same_v<Source, portable::Source>) {
       if (launch.kernel->method == Method::kDecode) {
         FUSED_MHA_TRY(start(*launch.kernel, launch.blocks, to, launch.decode));
-        return as_status(decode::merge(params_, to, launch.decode));
+        return launch.decode.handover_count ? as_status(decode::merge(params_, to, launch.decode))
+                                            : Status{};
       }
     }
     FUSED_MHA_TRY(run(launch, to, counter(0)));
@@ -127,19 +134,17 @@ class Call {
       const Launch& launch = plan_.launches[index];
       FUSED_MHA_TRY(run(launch, all_arguments[index], nullptr));
       if (launch.bias_sums.data)
-        FUSED_MHA_TRY(round_sums(params_, grad_bias(launch), bias_shape()));
+        FUSED_MHA_TRY(round_sums(params_,
+                                 params_.bias.is_float32 ? DType::kFloat32 : problem_.dtype,
+                                 {{grad_bias(launch), bias_shape()}}));
     }
     if (row_sums.data) FUSED_MHA_TRY(finish_row_sums(params_, plan_.statistics, row_sums));
     const Sequences sequences(params_);
-    for (const Gradient* gradient : {&grad_q, &grad_k, &grad_v}) {
-      if (!gradient->sums.data) continue;
-      const bool is_q = gradient == &grad_q;
-      FUSED_MHA_TRY(round_sums(params_, *gradient,
-                               {problem_.dtype, static_cast<int>(problem_.batch),
-                                static_cast<int>(is_q ? problem_.heads : problem_.kv_heads),
-                                is_q ? sequences.queries : sequences.keys}));
-    }
-    return {};
+    const int batch = static_cast<int>(problem_.batch);
+    const SumsShape queries{batch, static_cast<int>(problem_.heads), sequences.queries},
+        keys{batch, static_cast<int>(problem_.kv_heads), sequences.keys};
+    return as_status(
+        round_sums(params_, problem_.dtype, {{grad_q, queries}, {grad_k, keys}, {grad_v, keys}}));
   }
 
   Status plan(Direction direction) {
@@ -229,8 +234,7 @@ class Call {
     const PerDimension sizes = own_sizes(problem_, params_.grad_bias.strides);
     Side rows;
     rows.size = static_cast<int>(sizes[kQuery]);
-    return {params_.bias.is_float32 ? DType::kFloat32 : problem_.dtype,
-            static_cast<int>(sizes[kBatch]), static_cast<int>(sizes[kHead]), rows,
+    return {static_cast<int>(sizes[kBatch]), static_cast<int>(sizes[kHead]), rows,
             sizes[kQuery] < problem_.queries};
   }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "decode/plan.h"
+#include "host/lone_query.h"
 #include "host/partition.h"
 #include "host/status.h"
 #include "short/plan.h"
@@ -35,7 +36,9 @@ const Kernel* find_kernel(const Params& params, Pass pass, Variant variant, int 
         tiling.variant != variant || !fits(kernel, problem, device)) {
       continue;
     }
-    if (best && tiling.head_size != best->tiling.head_size) break;
+    if (best &&
+        (tiling.head_size != best->tiling.head_size || tiling.value_size > best->tiling.value_size))
+      break;
     if (!best || is_better(kernel, *best)) best = &kernel;
   }
   return best;
@@ -72,6 +75,18 @@ std::vector<Pass> choose_passes(const Params& params, Direction direction, Devic
   // The pass that sums rows leaves out a softcap's slope, so its dQ must be made again.
   if (sums_rows && has_softcap(params.problem)) passes.push_back(Pass::kDq);
   return passes;
+}
+
+/// Float32 probabilities in backward are as exact as forward's only if both round a score alike.
+/// Backward for few keys makes the softmax again, and so does not care.
+bool must_walk_tiles(Params params, DeviceFacts device) {
+  const Problem& problem = params.problem;
+  if (problem.dtype != DType::kFloat32 || problem.is_inference || !params.lse || is_paged(params))
+    return false;
+  if (params.sinks.data || params.alibi_slopes.data) return true;
+  if (params.bias.data && params.bias.strides.key == 0) return true;
+  params.grad_bias = {const_cast<void*>(params.bias.data), params.bias.strides};
+  return !few_keys::find_kernel(params, Direction::kBackward, device);
 }
 
 /// Lays a plan's buffers out in the workspace.
@@ -356,21 +371,30 @@ class Planner {
 
 }  // namespace
 
-Status make_plan(const Params& params, Direction direction, DeviceFacts device, Plan& plan) {
-  FUSED_MHA_TRY(check_call(params, direction, device.arch));
+Status make_plan(const Params& given, Direction direction, DeviceFacts device, Plan& plan) {
+  FUSED_MHA_TRY(check_call(given, direction, device.arch));
   plan = {device.arch};
-  Planner planner(params, device, plan);
-  if (const Kernel* kernel = few_keys::find_kernel(params, direction, device)) {
-    planner.add_short_launch(*kernel);
-    planner.add_survey();
-    return {};
-  }
-  if (is_paged(params) || (direction == Direction::kForward && decode::has_few_queries(params))) {
-    if (const Kernel* kernel = decode::find_kernel(params, device)) {
-      planner.add_decode_launch(*kernel);
+  const bool is_forward = direction == Direction::kForward;
+  const bool has_choice = !is_forward || !must_walk_tiles(given, device);
+  const bool turns_heads = is_forward && has_choice && heads_can_be_queries(given);
+  const Params params = turns_heads ? with_heads_as_queries(given) : given;
+  const Kernel* const for_few_keys =
+      has_choice ? few_keys::find_kernel(params, direction, device) : nullptr;
+
+  if (is_paged(given) ||
+      (is_forward && has_choice && !for_few_keys && decode::has_few_queries(given))) {
+    if (const Kernel* kernel = decode::find_kernel(given, device)) {
+      Planner(given, device, plan).add_decode_launch(*kernel);
       return {};
     }
-    if (is_paged(params)) return unsupported("no kernel for pages fits this GPU");
+    if (is_paged(given)) return unsupported("no kernel for pages fits this GPU");
+  }
+  plan.heads_are_queries = turns_heads;
+  Planner planner(params, device, plan);
+  if (for_few_keys) {
+    planner.add_short_launch(*for_few_keys);
+    planner.add_survey();
+    return {};
   }
   for (const Pass pass : choose_passes(params, direction, device))
     FUSED_MHA_TRY(planner.add_launch(pass));

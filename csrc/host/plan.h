@@ -68,6 +68,7 @@ struct Launch {
 struct Plan {
   int arch = 0;  ///< To launch as. Only that of Hopper lets launches overlap, which portable
                  ///< kernels cannot.
+  bool heads_are_queries = false;  ///< It is for the call `with_heads_as_queries`.
   std::vector<Launch> launches;
   int* counters = nullptr;  ///< One per launch.
   Survey survey;

@@ -99,6 +99,7 @@ def _problem(
         query_position=options.query_position,
         key_position=options.key_position,
         is_key_shard=options.is_key_shard,
+        is_inference=not options.is_training,
         deterministic=deterministic or options.deterministic,
     )
 

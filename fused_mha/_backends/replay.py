@@ -53,7 +53,7 @@ class Replayer:
             tensors = (t for t in (*inputs, *call.results) if t is not None)
             # A copy or a temporary would have another address.
             if call.params.addresses() == [t.data_ptr() for t in tensors]:
-                backward, results = key is not None, call.results
+                backward, results = isinstance(key, tuple), call.results
                 if self.is_heads_first:
                     results = heads_first.turned(results, 3 if backward else 1)
                 self._recordings[key] = _Recording(call, backward, results)
@@ -61,11 +61,12 @@ class Replayer:
         return record
 
     def forward(self, operands: Operands, options: Options) -> Sequence[Any]:
-        if (recording := self._recordings.get(None)) and (results := recording.run(operands)):
+        key = options.is_training
+        if (recording := self._recordings.get(key)) and (results := recording.run(operands)):
             return results
         run: Any = _backends.forward
         run = partial(heads_first.forward, run) if self.is_heads_first else run
-        return run(operands, options, self._recorder(None, operands))
+        return run(operands, options, self._recorder(key, operands))
 
     def backward(
         self, upstream: Upstream, operands: Operands, options: Options, wanted: Sequence[bool]

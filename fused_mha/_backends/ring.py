@@ -147,7 +147,7 @@ def attend(
     totals: dict[int, Results] = {}
     for visit in visits:
         for block in _blocks(operands, options, visit):
-            new = run(block.operands, block.options)
+            new = run(block.operands, block.options._replace(is_key_shard=True))
             totals[block.piece] = (
                 _merged(totals[block.piece], new) if block.piece in totals else new
             )

@@ -55,7 +55,8 @@ def _memory_of(*signature: Any) -> _Memory:
 
 def _layouts(values: Sequence[Any]) -> list[Any]:
     return [
-        (v.shape, v.stride(), v.dtype, v.device) if isinstance(v, Tensor) else v for v in values
+        (v.shape, v.stride(), v.dtype, v.device) if v is not None and isinstance(v, Tensor) else v
+        for v in values
     ]
 
 
@@ -71,7 +72,9 @@ def composite(
         return heads_first.turned(tensors, count) if is_heads_first else tensors
 
     def attend(is_plain: bool, *arguments: Any, **keywords: Any) -> tuple[Tensor, Tensor]:
-        if not (is_plain and arguments[0].is_cuda) or is_sparse(keywords.get("mask")):
+        if not (is_plain and arguments[0].is_cuda) or (
+            "mask" in keywords and is_sparse(keywords["mask"])
+        ):
             return turned(run(is_plain, *describe(*turned(arguments, 3), **keywords)), 1)
         values = (*arguments, *keywords.values(), None)
         autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")

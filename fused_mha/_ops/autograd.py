@@ -15,12 +15,12 @@ from torch import Tensor
 
 from .. import _backends, _torch
 from .._backends import heads_first, pages
-from .._problem import DIFFERENTIABLE, Gradients, Operands, Options, Upstream
+from .._problem import DIFFERENTIABLE, Gradients, Operands, Options, Upstream, for_training
 from . import differentiable, opaque
 
 
 def needs_graph(tensors: Iterable[Tensor | None]) -> bool:
-    return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    return torch.is_grad_enabled() and True in [t.requires_grad for t in tensors if t is not None]
 
 
 def has_tangent(tensors: Iterable[Tensor | None]) -> bool:
@@ -31,6 +31,7 @@ class FusedAttention(_torch.SingleLevelFunction):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, backend: Any, options: Options, *operands: Any) -> Sequence[Any]:
         """Without a `backend`, this is the operator's autograd kernel."""
+        options = for_training(operands, options)
         if backend is None:
             out, lse, residual = _torch.call_from_function(opaque.FORWARD, *operands, *options)
         else:

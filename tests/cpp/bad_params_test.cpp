@@ -67,7 +67,7 @@ Params random_params(Chaos& chaos) {
   chaos.spoil(12, p.outer, p.batch, p.queries, p.keys, p.heads, p.kv_heads, p.head_size,
               p.value_size, p.packed_queries, p.packed_keys, p.scale, p.softcap, p.dropout_p,
               p.window_left, p.window_right, p.query_position, p.key_position, p.is_key_shard,
-              p.forward_without_workspace);
+              p.forward_without_workspace, p.is_inference);
 
   const auto fill = [&](auto& view) {
     view.data = chaos.aligned();

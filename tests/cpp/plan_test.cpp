@@ -51,6 +51,7 @@ TEST(Plan, EveryGpuHasKernelsThatFitAndEveryKernelIsUsed) {
                                            {64, 64},
                                            {72, 8},
                                            {192, 128},
+                                           {160, 160},
                                            {8, 256},
                                            {128, 104},
                                            {48, 40},

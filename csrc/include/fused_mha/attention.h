@@ -60,6 +60,9 @@ struct Problem {
   /// Forward then needs no workspace. It may balance and skip work less well, takes no `mask`, and
   /// uses no tensor cores for float32, or for bfloat16 before SM 80.
   bool forward_without_workspace = false;
+  /// No backward will read `lse`. A float32 forward of few queries or keys can then take faster
+  /// kernels, which round their scores otherwise than backward's do.
+  bool is_inference = false;
 };
 
 /// Strides of an `[outer, batch, row, head, channel]` tensor, in elements.

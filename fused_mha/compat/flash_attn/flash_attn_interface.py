@@ -39,7 +39,7 @@ def _attend(
     return_attn_probs: bool,
 ) -> Any:
     require_tensor("q", tensors[0])
-    if return_attn_probs and keywords["dropout_p"] > 0:
+    if return_attn_probs and keywords.get("dropout_p", 0) > 0:
         raise NotImplementedError("return_attn_probs with dropout: the probabilities are not kept")
     out, lse = operator(*tensors, **keywords, deterministic=bool(deterministic))
     return (out, lse, out.new_empty(0)) if return_attn_probs else out
