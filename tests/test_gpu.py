@@ -153,6 +153,25 @@ def test_long_causal_training_takes_linear_memory(dtype, length, repeatable):
         torch.testing.assert_close(rows, expected[name], rtol=0, atol=scale / 64)
 
 
+@pytest.mark.parametrize("spare", [0, 100, 300], ids="{} MB".format)
+def test_a_call_works_after_running_out_of_memory(spare):
+    q, k, v = make_qkv("cuda", torch.float32, (16,), 2048, heads=8, size=64)
+
+    def step():
+        return evaluate(ours, {"q": q, "k": k, "v": v, "causal": True}, q, None)
+
+    expected = step()
+    torch.cuda.empty_cache()
+    limit = torch.cuda.memory_reserved() + spare * MB
+    torch.cuda.set_per_process_memory_fraction(limit / torch.cuda.mem_get_info()[1])
+    try:
+        with pytest.raises(torch.OutOfMemoryError):
+            step()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    torch.testing.assert_close(step(), expected)
+
+
 def require_memory(gigabytes):
     if torch.cuda.mem_get_info()[0] < gigabytes * 2**30:
         pytest.skip(f"needs {gigabytes} GB of free GPU memory")

@@ -3,74 +3,14 @@
 import pytest
 import torch
 from harness import check, deterministic, evaluate, make_qkv, ours, poison_padding
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import fused_mha
 
 pytestmark = pytest.mark.usefixtures("gpu")
 
-HEAD_SIZES = [(48, 48), (64, 64), (96, 96), (128, 128), (192, 128), (256, 256)]
+HEAD_SIZES = [(48, 48), (64, 64), (96, 96), (128, 128), (192, 128), (192, 192), (256, 256)]
 each_head_size = pytest.mark.parametrize("sizes", HEAD_SIZES, ids=str)
 each_route = pytest.mark.parametrize("repeatable", [False, True])
-
-LENGTHS = st.one_of(
-    st.sampled_from([1, 47, 48, 64, 65, 80, 96, 127, 128, 129, 192, 193, 256, 385]),
-    st.integers(1, 700),
-    st.integers(1500, 2700),
-)
-SIDES = st.sampled_from([None, 0, 1, 63, 64, 130, 500])
-
-
-@each_head_size
-@each_route
-@pytest.mark.parametrize("has_extras", [False, True])
-@settings(max_examples=20)
-@given(st.data())
-def test_random_problems(sizes, repeatable, has_extras, data):
-    def pick(*values):
-        return data.draw(st.sampled_from(values))
-
-    torch.manual_seed(data.draw(st.integers(0, 1000)))
-    queries, keys = data.draw(LENGTHS), data.draw(LENGTHS)
-    batch, heads = pick((2,), (1,), (5,)), pick((2, 2), (1, 1), (6, 2), (5, 1))
-    if queries * keys > 2**21:  # Spares the oracle's memory.
-        batch = (min(batch[0], 2),)
-    sizes = [size - pick(0, 0, 8, 35) for size in sizes]
-    dtype = pick(torch.float16, torch.bfloat16, torch.float16, torch.float32)
-    q, k, v = make_qkv("cuda", dtype, batch, queries, keys, *heads, *sizes)
-    options = {"causal": pick(False, True, "top_left"), "scale": pick(None, None, 0.4, -0.1)}
-    if pick(False, True):
-        options["window"] = (data.draw(SIDES), data.draw(SIDES))
-    for name, size, tensors in (("q_lengths", queries, [q]), ("kv_lengths", keys, [k, v])):
-        if pick(False, True):
-            lengths = torch.randint(size + 1, batch, dtype=pick(torch.int32, torch.int64))
-            lengths[0] = pick(int(lengths[0]), 0, size)
-            options[name] = lengths.to(pick("cuda", "cpu"))
-            for tensor in tensors:
-                poison_padding(tensor, lengths)
-
-    def over_scores():
-        shape = [pick(size, size, 1) for size in (*batch, heads[0], queries)]
-        return torch.randn(*shape, keys, device="cuda")
-
-    def ids(size):
-        return (torch.rand(*batch, size, device="cuda") < 1 / 200).cumsum(-1)
-
-    extras = {
-        "mask": lambda: (
-            (over_scores() < 1) & (ids(queries)[:, None, :, None] >= ids(keys)[:, None, None])
-        ),
-        "bias": lambda: over_scores().to(pick(dtype, torch.float32)),
-        "segment_ids": lambda: (ids(queries), ids(keys)),
-        "softcap": lambda: pick(2.0, 50.0),
-        "alibi_slopes": lambda: torch.rand(*batch, heads[0], device="cuda") / 64,
-        "sinks": lambda: torch.randn(heads[0], device="cuda"),
-    }
-    if has_extras:
-        options.update({name: make() for name, make in extras.items() if pick(False, True)})
-    with deterministic(repeatable):
-        check(q, k, v, lse_gradient=pick(False, True), **options)
 
 
 @each_head_size

@@ -4,18 +4,9 @@ import itertools
 
 import pytest
 import torch
-from harness import check, evaluate, make_qkv, ours, poison_padding
+from harness import check, evaluate, laid_out, make_qkv, ours, poison_padding
 
 import fused_mha
-
-
-def laid_out(tensor, order=None, offset=0, padding=0):
-    """The same values, in this dimension order, `offset` elements into a buffer of NaN."""
-    order = list(range(tensor.dim())) if order is None else list(order)
-    shape = [tensor.shape[d] + padding for d in order]
-    buffer = tensor.new_full((torch.Size(shape).numel() + offset,), torch.nan)
-    view = buffer[offset:].view(shape).permute([order.index(d) for d in range(tensor.dim())])
-    return view[tuple(slice(size) for size in tensor.shape)].copy_(tensor)
 
 
 @pytest.mark.parametrize("order", list(itertools.permutations(range(4)))[::3], ids=str)
