@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -59,8 +59,8 @@ class Chunk:
     rows: slice
     columns: slice
     items: tuple[slice, ...] = ()
-    heads: slice = field(default_factory=lambda: ALL)  # Before Python 3.12, a slice has no hash.
-    kv_heads: slice = field(default_factory=lambda: ALL)
+    heads: slice = ALL
+    kv_heads: slice = ALL
     hidden: Any = None  # Broadcasts to the scores, if any may be hidden.
     hiding: slice | None = None  # Or else to those of these columns, counted within the chunk.
 
