@@ -11,6 +11,7 @@ from ._backends import cuda
 from ._backends.plan import _C, NO_FLOAT64, NO_KERNELS, Gpu, Launch, c_dtype, gpu_of, make_plan
 from ._checks import describe
 from ._keywords import op_keywords
+from ._ops.autograd import needs_graph
 from ._problem import (
     DIFFERENTIABLE,
     ENTRY_LISTS,
@@ -112,7 +113,7 @@ def _explain(operands: Operands, settings: Options, arch: int | None) -> Explana
         index < 3 or (t is not None and t.requires_grad)
         for index, t in enumerate(operands[:DIFFERENTIABLE])
     ]
-    if any(t is not None and t.requires_grad for t in operands):
+    if needs_graph(operands[:DIFFERENTIABLE]):
         settings = for_training(operands, settings)
     if settings.dropout_p > 0:
         operands = operands._replace(seed=torch.empty(2, dtype=torch.int32, device="meta"))

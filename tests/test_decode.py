@@ -88,8 +88,9 @@ def test_keys_are_shared_out_and_backward_follows(gpu, dtype, items, keys):
     q, k, v = make_qkv(gpu, dtype, (items,), 2, keys, 8, 2, 128)
     assert "decode" in fused_mha.explain(q, k, v).forward[0].kernel
     first = fused_mha.attention(q, k, v, causal=True)
-    check(q, k, v, causal=True)
+    trained = check(q, k, v, causal=True)["out"]
     assert torch.equal(first, fused_mha.attention(q, k, v, causal=True))
+    assert dtype == torch.float32 or torch.equal(first, trained)  # That trains on other kernels.
 
 
 @pytest.mark.parametrize(("items", "keys"), [(3, 20), (3, 64), (700, 150)])

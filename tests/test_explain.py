@@ -125,3 +125,11 @@ def test_any_build_plans_for_any_gpu(arch, kilobytes, backend):
     assert {e.backend for e in explanations} == {backend}
     launches = [launch for e in explanations for launch in e.forward + e.backward]
     assert max(launch.shared_bytes for launch in launches) <= kilobytes * 1024
+
+
+@needs_kernels
+def test_float32_decoding_walks_tiles_only_if_backward_may_follow():
+    q, k, v = (t.requires_grad_() for t in meta_qkv(torch.float32, queries=1, keys=4096))
+    assert explain(q, k, v, arch=90).forward[0].kernel == "sm90_out_128_split"
+    with torch.no_grad():
+        assert "decode" in explain(q, k, v, arch=90).forward[0].kernel
